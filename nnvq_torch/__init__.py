@@ -1,0 +1,63 @@
+"""Trainable vector quantizers for PyTorch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nnvq_torch.checkpoint import load, save
+    from nnvq_torch.errors import InputError
+    from nnvq_torch.experiment.callbacks import ProgressBar, TensorBoard
+    from nnvq_torch.export import export_onnx
+    from nnvq_torch.kernels.nearest import nearest
+    from nnvq_torch.metrics import code_usage, snr_db
+    from nnvq_torch.optim.annealed import AnnealedOptimizer
+    from nnvq_torch.quantizers.base import Quantized, Quantizer
+    from nnvq_torch.quantizers.codebook import CodebookVQ
+    from nnvq_torch.quantizers.nnvq import NNVQ
+    from nnvq_torch.quantizers.predictive import PredictiveNNVQ
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "NNVQ",
+    "AnnealedOptimizer",
+    "CodebookVQ",
+    "InputError",
+    "PredictiveNNVQ",
+    "ProgressBar",
+    "Quantized",
+    "Quantizer",
+    "TensorBoard",
+    "code_usage",
+    "export_onnx",
+    "load",
+    "nearest",
+    "save",
+    "snr_db",
+]
+
+# Names load on first use, so that the command line answers without importing torch.
+_MODULES = {
+    "checkpoint": ("load", "save"),
+    "errors": ("InputError",),
+    "experiment.callbacks": ("ProgressBar", "TensorBoard"),
+    "export": ("export_onnx",),
+    "kernels.nearest": ("nearest",),
+    "metrics": ("code_usage", "snr_db"),
+    "optim.annealed": ("AnnealedOptimizer",),
+    "quantizers.base": ("Quantized", "Quantizer"),
+    "quantizers.codebook": ("CodebookVQ",),
+    "quantizers.nnvq": ("NNVQ",),
+    "quantizers.predictive": ("PredictiveNNVQ",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,73 @@
+"""Save and load a quantizer."""
+
+from dataclasses import asdict
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nnvq_torch.data.framing import Framing
+from nnvq_torch.errors import InputError
+from nnvq_torch.quantizers.base import Quantizer
+from nnvq_torch.quantizers.codebook import CodebookVQ
+from nnvq_torch.quantizers.nnvq import NNVQ
+from nnvq_torch.quantizers.predictive import PredictiveNNVQ
+from nnvq_torch.tensor_file import read_tensors, write_tensors
+
+CLASSES: dict[str, type[Quantizer]] = {
+    cls.__name__: cls for cls in (CodebookVQ, NNVQ, PredictiveNNVQ)
+}
+
+
+def save(model: Quantizer, path: str | PathLike[str]) -> None:
+    """Write one safetensors file with the weights, the class, its arguments and its framing."""
+    name = type(model).__name__
+    if CLASSES.get(name) is not type(model):
+        raise InputError(
+            f"save takes one of {', '.join(CLASSES)}, got {name}; "
+            "store a host model or a subclass through its state_dict"
+        )
+    tensors = model.state_dict()
+    _check_finite(tensors, "the model")
+    header = {"class": name, "arguments": model.arguments(), "framing": asdict(model.framing)}
+    write_tensors(Path(path), tensors, header)
+
+
+def load(path: str | PathLike[str]) -> Quantizer:
+    """Read a file that `save` wrote. The model is on the CPU, in eval mode."""
+    tensors, header = read_tensors(Path(path))
+    try:
+        model = _build(header, tensors)
+    except (InputError, KeyError, TypeError) as error:
+        raise InputError(f"{path} does not hold a valid model: {error}") from None
+    _check_finite(tensors, str(path))
+    return model.eval()
+
+
+def _build(header: dict[str, Any], tensors: dict[str, Tensor]) -> Quantizer:
+    if header["class"] not in CLASSES:
+        raise InputError(f"this release has no class {header['class']!r}")
+    # On the meta device, arguments that claim huge sizes allocate nothing.
+    with torch.device("meta"):
+        model = CLASSES[header["class"]](**header["arguments"])
+    dtype = torch.float64 if tensors["units.mean"].dtype == torch.float64 else torch.float32
+    expected = model.to(dtype).state_dict()
+    for name in sorted(expected.keys() | tensors.keys()):
+        wanted, found = (_describe(source.get(name)) for source in (expected, tensors))
+        if wanted != found:
+            raise InputError(f"tensor {name} should be {wanted}, but is {found}")
+    model.load_state_dict(tensors, assign=True)
+    model.framing = Framing(**header["framing"])
+    return model
+
+
+def _describe(tensor: Tensor | None) -> str:
+    return "absent" if tensor is None else f"{tensor.dtype} {tuple(tensor.shape)}"
+
+
+def _check_finite(tensors: dict[str, Tensor], owner: str) -> None:
+    for name, tensor in tensors.items():
+        if not tensor.isfinite().all():
+            raise InputError(f"{owner} holds NaN or infinity in {name}")

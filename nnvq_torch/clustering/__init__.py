@@ -1,0 +1,1 @@
+"""Codebook design for a fixed set of vectors."""

@@ -1,0 +1,98 @@
+"""Design and search of residual codebooks, in which each stage codes what the others leave."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nnvq_torch.clustering.lloyd import Cells, Watch, anneal, growth, lbg
+from nnvq_torch.kernels.nearest import block_elements, nearest
+from nnvq_torch.kernels.paths import StageSearch
+from nnvq_torch.kernels.tracing import exporting
+
+_AMPLE = 256  # vectors for each codeword, beyond which its mean is as good as exact
+_EXACT = 1e-12  # a distortion, for data of unit variance, that is only rounding
+_SHRINK_STEPS = 12
+_MAX_SHRINK_DIM = 1024
+_ANNEAL_FACTOR = 4  # annealing steps for each plain Lloyd step
+
+
+class Design(NamedTuple):
+    """How each stage is designed."""
+
+    size: int
+    beam: int
+    steps: int
+    temperature: float = 0.0
+
+    @property
+    def steps_in_all(self) -> int:
+        """The most steps that `add_stage` shows to its `watch`."""
+        annealing = _ANNEAL_FACTOR * self.steps if self.temperature else 0
+        return len(growth(self.size)) + self.steps + annealing
+
+    def add_stage(
+        self, x: Tensor, codebooks: Tensor, generator: torch.Generator, watch: Watch | None = None
+    ) -> Tensor:
+        """`[stages + 1, size, dim]`: `codebooks` and one more, for the vectors `[N, dim]`."""
+        left = self._residuals(x, codebooks)
+        codebook = lbg(left, self.size, generator, steps=self.steps, watch=watch)
+        if self.temperature:
+            steps = _ANNEAL_FACTOR * self.steps
+            codebook = anneal(
+                left, codebook, generator, steps=steps, temperature=self.temperature, watch=watch
+            )
+        if len(x) < _AMPLE * self.size and x.shape[1] <= _MAX_SHRINK_DIM:
+            for _ in range(min(self.steps, _SHRINK_STEPS)):
+                codebook = _shrunk_centroids(Cells(left, codebook), len(x))
+        return torch.cat([codebooks, codebook[None]])
+
+    def _residuals(self, x: Tensor, codebooks: Tensor) -> Tensor:
+        """What the stages so far leave. Scarce data also gives that of the beam's runners-up."""
+        if len(codebooks) == 0:
+            return x
+        kept = max(1, min(self.beam, _AMPLE * self.size // len(x)))
+        codes = search_stages(x, codebooks, self.beam, kept)
+        left = x[:, None].repeat(1, codes.shape[1], 1)
+        for codebook, column in zip(codebooks, codes.unbind(-1), strict=True):
+            left -= codebook[column]
+        return left[:, 0] if left[:, 0].square().mean() < _EXACT else left.flatten(0, 1)
+
+
+def search_stages(x: Tensor, codebooks: Tensor, beam: int, kept: int = 1) -> Tensor:
+    """The `kept` best code combinations, `[N, kept, stages]`, for `[N, dim]` vectors."""
+    if kept == 1 and (beam == 1 or len(codebooks) == 1):
+        codes = [nearest(x, codebooks[0])]
+        for before, codebook in zip(codebooks.unbind(), codebooks.unbind()[1:], strict=False):
+            x = x - before[codes[-1]]
+            codes.append(nearest(x, codebook))
+        return torch.stack(codes, -1)[:, None]
+    extend = StageSearch(codebooks)
+    rows = max(1, 8 * block_elements(x.device) // (beam * sum(codebooks.shape[1:])))
+    found = []
+    for block in [x[:, None]] if exporting() else x[:, None].split(rows):
+        paths = extend(block, torch.ones_like(block), torch.zeros_like(block[..., 0]), beam)
+        found.append(paths.codes[:, :kept].clone())
+    return torch.cat(found)
+
+
+def _shrunk_centroids(cells: Cells, samples: int) -> Tensor:
+    """Cell means, pulled toward their common mean along the directions in which they are noise.
+
+    The mean of a few vectors in many dimensions mostly fits those vectors. This is the estimate
+    under a Gaussian prior, given that the cells rest on `samples` independent vectors.
+    """
+    size, dim = cells.codebook.shape
+    centroids = cells.centroids()
+    if cells.distortion < _EXACT:
+        return centroids
+    share = (cells.counts / len(cells.labels)).cpu().double()[:, None]
+    noise = 1 / (share * samples).clamp(min=0.1)
+    within = (cells.offsets.T @ cells.offsets / len(cells.labels)).cpu().double()
+    root = torch.linalg.cholesky(within + 1e-3 * cells.distortion * torch.eye(dim))
+    means = centroids.cpu().double()
+    centre = (share * means).sum(0)
+    white = torch.linalg.solve_triangular(root, (means - centre).T, upper=False).T
+    between, axes = torch.linalg.eigh((share * white).T @ white)
+    signal = (between - size / samples).clamp(min=0)
+    return (centre + (white @ axes * (signal / (signal + noise))) @ (root @ axes).T).to(centroids)

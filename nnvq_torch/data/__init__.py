@@ -1,0 +1,1 @@
+"""Sources of vector sequences: generators, arrays and files."""

@@ -1,0 +1,186 @@
+"""A set of vector sequences of any lengths, read a batch at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nnvq_torch.errors import InputError
+
+Ints = NDArray[np.int64]
+
+MAX_MAGNITUDE = 1e30  # leaves room in float32 for differences and sums
+_BLOCK_ELEMENTS = 1 << 22
+
+
+class Rows(Protocol):
+    """`[count, dim]` numbers that an integer array can index: an array, or a file on disk."""
+
+    def __getitem__(self, index: Any, /) -> NDArray[Any]: ...
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Sequence i is `lengths[i]` rows of `sources[source[i]]`, from row `starts[i]`."""
+
+    dim: int
+    sources: Sequence[Rows]
+    source: Ints
+    starts: Ints
+    lengths: Ints
+
+    @staticmethod
+    def of(data: Any, dim: int) -> "Sequences":
+        """Check and wrap a tensor or array `[..., T, dim]`, or a list of them."""
+        if not isinstance(data, Sequences):
+            items = data if isinstance(data, list | tuple) else [data]
+            data = Sequences.from_arrays([_as_array(item, dim) for item in items], dim)
+        if data.dim != dim:
+            raise InputError(f"the data must have dim {dim}, got {data.dim}")
+        if data.total == 0:
+            raise InputError("the data holds no vectors")
+        return data
+
+    @staticmethod
+    def from_arrays(arrays: Sequence[Any], dim: int) -> "Sequences":
+        """Wrap checked `[rows, T, dim]` arrays. Those in memory are joined, for speed."""
+        shapes = np.array([array.shape[:2] for array in arrays], np.int64).reshape(-1, 2)
+        lengths = np.repeat(shapes[:, 1], shapes[:, 0])
+        starts = np.cumsum(lengths) - lengths
+        source = np.repeat(np.arange(len(arrays)), shapes[:, 0])
+        if len(arrays) > 1 and all(type(array) is np.ndarray for array in arrays):
+            sources: list[Rows] = [np.concatenate([array.reshape(-1, dim) for array in arrays])]
+            source = np.zeros_like(source)
+        else:
+            sources = [_Flattened(array) for array in arrays]
+            sizes = shapes.prod(1)
+            starts -= (np.cumsum(sizes) - sizes)[source]
+        return Sequences(dim, sources, source, starts, lengths).select(lengths > 0)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def total(self) -> int:
+        """The number of vectors."""
+        return int(self.lengths.sum())
+
+    def select(self, which: Any) -> "Sequences":
+        """The sequences that `which` indexes; no data is copied."""
+        return replace(
+            self, source=self.source[which], starts=self.starts[which], lengths=self.lengths[which]
+        )
+
+    def parts(self, which: Ints, offsets: Ints, lengths: Ints | int) -> "Sequences":
+        """Up to `lengths` vectors from `offsets` into the sequences `which`."""
+        whole = self.select(which)
+        lengths = np.minimum(lengths, whole.lengths - offsets)
+        return replace(whole, starts=whole.starts + offsets, lengths=lengths)
+
+    def segments(self, length: int) -> "Sequences":
+        """Every sequence, cut into pieces of at most `length` vectors."""
+        counts = -(-self.lengths // length)
+        which = np.repeat(np.arange(len(self)), counts)
+        piece = np.arange(len(which)) - (np.cumsum(counts) - counts)[which]
+        return self.parts(which, piece * length, length)
+
+    def locate(self, positions: Ints) -> tuple[Ints, Ints]:
+        """The sequence and offset of vectors that are numbered through the whole set."""
+        ends = np.cumsum(self.lengths)
+        which = np.searchsorted(ends, positions, side="right")
+        return which, positions - ends[which] + self.lengths[which]
+
+    def subset(self, vectors: int, length: int, rng: np.random.Generator) -> "Sequences":
+        """About `vectors` vectors at most, as random pieces of at most `length`."""
+        if self.total <= vectors:
+            return self.segments(length)
+        if self.total <= 16 * vectors:
+            pieces = self.segments(length)
+            pieces = pieces.select(rng.permutation(len(pieces)))
+        else:  # a table of every piece could outgrow memory
+            which, offsets = self.locate(rng.choice(self.total, vectors, replace=False))
+            pieces = self.parts(which, offsets // length * length, length)
+        return pieces.select(np.cumsum(pieces.lengths) - pieces.lengths < vectors)
+
+    def split(self, share: float, rng: np.random.Generator) -> tuple["Sequences", "Sequences"]:
+        """`(rest, held out)`: whole sequences where there are enough, else the end of each."""
+        order = rng.permutation(len(self))
+        wanted = share * self.total
+        count = int(np.searchsorted(np.cumsum(self.lengths[order]), wanted)) + 1
+        if 3 <= count < len(self) and self.lengths[order[:count]].sum() <= 1.5 * wanted:
+            return self.select(np.sort(order[count:])), self.select(np.sort(order[:count]))
+        held = (self.lengths * share).astype(np.int64)
+        tails = self.parts(np.arange(len(self)), self.lengths - held, held)
+        return replace(self, lengths=self.lengths - held), tails.select(held > 0)
+
+    def padded(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """All sequences as `[count, T, dim]` in the dtype and device of `like`, and a mask."""
+        steps = np.arange(self.lengths.max(initial=0))
+        mask = steps < self.lengths[:, None]
+        rows = self.starts[:, None] + np.minimum(steps, self.lengths[:, None] - 1)
+        values = np.empty((*mask.shape, self.dim), "f8" if like.dtype == torch.float64 else "f4")
+        for source in np.unique(self.source):
+            mine = self.source == source
+            values[mine] = self.sources[source][rows[mine]]
+        values[~mask] = 0
+        return torch.from_numpy(values).to(like), torch.from_numpy(mask).to(like.device)
+
+    def batches(self, like: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """`padded` batches of bounded size, longest first so that little is padding."""
+        order = np.argsort(-self.lengths, kind="stable")
+        while len(order):
+            longest = int(self.lengths[order[0]])
+            batch = order[: max(1, _BLOCK_ELEMENTS // (longest * self.dim))]
+            order = order[len(batch) :]
+            yield self.select(batch).padded(like)
+
+    def vectors(self, like: Tensor) -> Tensor:
+        """Every vector, as `[total, dim]` in no set order."""
+        return torch.cat([x[mask] for x, mask in self.batches(like)])
+
+
+@dataclass(frozen=True)
+class _Flattened:
+    """`[rows, T, dim]` indexed as `[rows * T, dim]`; reshaping could copy a mapped file."""
+
+    array: Any
+
+    def __getitem__(self, index: Ints) -> NDArray[Any]:
+        return self.array[np.divmod(index, self.array.shape[1])]
+
+
+def check_values(array: NDArray[Any], name: str, columns: list[int] | None = None) -> None:
+    """Refuse anything but finite real numbers, naming the first bad one. Reads in blocks."""
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold real numbers, got dtype {array.dtype}")
+    if array.dtype.kind != "f" or array.size == 0:
+        return
+    if array.ndim > 1 and len(array) == 1:
+        array = array[0]
+    limit = min(MAX_MAGNITUDE, float(np.finfo(array.dtype).max))
+    step = max(1, _BLOCK_ELEMENTS * len(array) // array.size)
+    for start in range(0, len(array), step):
+        block = array[start : start + step][..., columns or slice(None)]
+        if not -limit <= block.min() <= block.max() <= limit:
+            first = np.argwhere(~(np.abs(block) <= limit))[0]
+            value = block[tuple(first)]
+            first[0] += start
+            raise InputError(
+                f"{name} holds {'NaN' if np.isnan(value) else value} at index {first.tolist()}; "
+                f"values must be finite and within ±{MAX_MAGNITUDE:g}"
+            )
+
+
+def _as_array(item: Any, dim: int) -> NDArray[Any]:
+    if isinstance(item, Tensor):
+        item = item.detach().cpu()
+        item = item.float() if item.dtype == torch.bfloat16 else item  # NumPy has no bfloat16
+    array = np.asanyarray(item)
+    if array.ndim < 2 or array.shape[-1] != dim:
+        raise InputError(f"data must be [..., T, {dim}], got shape {array.shape}")
+    check_values(array, "the data")
+    return array.reshape(int(np.prod(array.shape[:-2])), *array.shape[-2:])

@@ -1,0 +1,117 @@
+"""Callbacks for `fit`: a progress bar and TensorBoard."""
+
+from collections import defaultdict
+from os import PathLike
+from typing import Any
+
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from nnvq_torch.quantizers.base import Quantizer
+
+_TAGS = {
+    "train_snr_db": "snr_db/train",
+    "validation_snr_db": "snr_db/validation",
+    "encoder_validation_snr_db": "snr_db/encoder_validation",
+    "loss": "loss/decoder",
+    "encoder_loss": "loss/encoder",
+    "code_usage": "codes/usage",
+    "perplexity": "codes/perplexity",
+    "temperature": "schedule/temperature",
+    "learning_rate": "schedule/learning_rate",
+}
+_POINTS = 400  # on each curve
+_PICTURES = 4  # in each run
+
+
+class ProgressBar:
+    """Shows the steps done and the latest SNR on standard error."""
+
+    def __init__(self, description: str = "training") -> None:
+        self._description = description
+        self._bar: tqdm[Any] | None = None
+        self._shown: dict[str, str] = {}
+
+    def __call__(self, step: int, metrics: dict[str, float]) -> None:
+        if self._bar is None:
+            total = metrics["total_steps"]
+            self._bar = tqdm(desc=self._description, total=total, initial=step, mininterval=1)
+        for name in ("train", "validation"):
+            if f"{name}_snr_db" in metrics:
+                self._shown[name] = f"{metrics[f'{name}_snr_db']:.2f} dB"
+        self._bar.set_postfix(self._shown, refresh=False)
+        self._bar.update(step - self._bar.n)
+        if step >= metrics["total_steps"]:
+            self.close()
+
+    def close(self) -> None:
+        """End the bar's line. The last step does this by itself."""
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+
+class TensorBoard:
+    """Writes the metrics to `log_dir`; with `model` and a `sample`, `[T, dim]`, pictures too."""
+
+    def __init__(
+        self,
+        log_dir: str | PathLike[str],
+        model: Quantizer | None = None,
+        sample: Tensor | None = None,
+    ) -> None:
+        self._log_dir, self._model, self._sample = str(log_dir), model, sample
+        self._writer: Any = None
+        self._recent: dict[str, list[float]] = defaultdict(list)
+
+    def __call__(self, step: int, metrics: dict[str, float]) -> None:
+        total = int(metrics["total_steps"])
+        writer = self._open(purge_step=step)  # a resumed run replaces the points past its snapshot
+        for name in metrics.keys() - {"total_steps"}:
+            self._recent[name].append(metrics[name])
+        validated = any("validation" in name for name in metrics)
+        if validated or (total - step) % max(1, total // _POINTS) == 0:
+            for name, values in self._recent.items():
+                writer.add_scalar(_TAGS.get(name, name), sum(values) / len(values), step)
+            self._recent.clear()
+        if (total - step) % -(-total // _PICTURES) == 0:
+            self._draw(step)
+        if validated or step >= total:
+            writer.flush()
+
+    def add_results(self, hyperparameters: dict[str, Any], results: dict[str, float]) -> None:
+        """Record a finished run in the HPARAMS table."""
+        from torch.utils.tensorboard.summary import hparams
+
+        settings = {
+            name: value if isinstance(value, int | float) else str(value)
+            for name, value in hyperparameters.items()
+        }
+        results = {f"test/{name}": value for name, value in results.items()}
+        writer = self._open()
+        # `add_hparams` would put these in a second run, apart from the curves.
+        for summary in hparams(settings, results):
+            writer.file_writer.add_summary(summary)
+        for name, value in results.items():
+            writer.add_scalar(name, value)
+
+    def close(self) -> None:
+        """Flush and close the event file."""
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None
+
+    def _open(self, purge_step: int | None = None) -> Any:
+        if self._writer is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._writer = SummaryWriter(self._log_dir, purge_step=purge_step, flush_secs=5)
+        return self._writer
+
+    def _draw(self, step: int) -> None:
+        if self._model is None or self._sample is None:
+            return
+        from nnvq_torch.experiment.plots import figures
+
+        for name, figure in figures(self._model, self._sample).items():
+            self._writer.add_figure(name, figure, step, close=False)

@@ -1,0 +1,87 @@
+"""Pictures of what a quantizer does to a sample."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from nnvq_torch.files import write_whole
+from nnvq_torch.metrics import code_counts
+from nnvq_torch.quantizers.base import Quantizer
+
+_MAX_LINES = 4  # more channels than this are drawn as an image
+_SHOWN = 300  # rows of the signal
+_MAX_STAGES = 8
+
+
+def figures(model: Quantizer, sample: Tensor) -> dict[str, Figure]:
+    """Reconstruction, codebook and usage pictures for a `[T, dim]` sample."""
+    codes = model.encode(sample.to(model.like))
+    channels = (
+        model.dim // model.framing.group if model.dim % model.framing.group == 0 else model.dim
+    )
+    x, x_hat = (part.float().cpu().reshape(-1, channels) for part in (sample, model.decode(codes)))
+    return {
+        "reconstruction": _reconstruction(x, x_hat),
+        "codebook": _codebook(model.codewords.weight[0].detach().float().cpu()),
+        "usage": _usage(code_counts(codes, model.codebook_size).cpu()),
+    }
+
+
+def write_figures(pictures: dict[str, Figure], folder: Path) -> None:
+    """Save each picture as `folder/name.png`."""
+    for name, figure in pictures.items():
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format="png", dpi=110)
+        write_whole(folder / f"{name}.png", buffer.getvalue())
+
+
+def _reconstruction(x: Tensor, x_hat: Tensor) -> Figure:
+    start = max(0, (len(x) - _SHOWN) // 2)
+    x, x_hat = x[start : start + _SHOWN], x_hat[start : start + _SHOWN]
+    figure = Figure(figsize=(9, 5), layout="constrained")
+    if x.shape[1] <= _MAX_LINES:
+        axes = figure.subplots(x.shape[1], sharex=True, squeeze=False)[:, 0]
+        for channel, axis in enumerate(axes):
+            axis.plot(x[:, channel], label="input", color="0.55", linewidth=2)
+            axis.plot(x_hat[:, channel], label="decoded", color="C3", linewidth=1)
+        axes[0].legend(loc="upper right")
+    else:
+        axes = figure.subplots(3, sharex=True)
+        span = float(x.max() - x.min()) / 2
+        signal: dict[str, Any] = {"vmin": float(x.min()), "vmax": float(x.max())}
+        error: dict[str, Any] = {"vmin": -span, "vmax": span, "cmap": "RdBu"}
+        panels = ("input", x, signal), ("decoded", x_hat, signal), ("error", x_hat - x, error)
+        for axis, (name, values, colours) in zip(axes, panels, strict=True):
+            figure.colorbar(axis.imshow(values.T, aspect="auto", origin="lower", **colours))
+            axis.set_ylabel(name)
+    axes[-1].set_xlabel("time")
+    return figure
+
+
+def _codebook(words: Tensor) -> Figure:
+    centred = words - words.mean(0)
+    axes_of_spread = torch.linalg.svd(centred, full_matrices=False).Vh
+    points = torch.nn.functional.pad(centred @ axes_of_spread[:2].T, (0, 1))
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    image, scatter = figure.subplots(1, 2)
+    figure.colorbar(image.imshow(words[points[:, 0].argsort()].T, aspect="auto", origin="lower"))
+    image.set(xlabel="codeword, along the first principal axis", ylabel="dimension")
+    scatter.scatter(points[:, 0], points[:, 1], s=12)
+    scatter.set(xlabel="first principal axis", ylabel="second principal axis")
+    figure.suptitle("First-stage codebook, in the model's units")
+    return figure
+
+
+def _usage(counts: Tensor) -> Figure:
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    axis = figure.subplots()
+    for stage, row in enumerate(counts[:_MAX_STAGES]):
+        axis.stairs(row.sort(descending=True).values / row.sum(), label=f"stage {stage + 1}")
+    axis.axhline(1 / counts.shape[1], color="0.55", linestyle=":", label="even use")
+    axis.set(xlabel="codeword, most used first", ylabel="share of the sample")
+    axis.legend()
+    return figure

@@ -1,0 +1,148 @@
+"""Simulated annealing around any torch optimizer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from nnvq_torch.errors import InputError, check_float, check_int
+from nnvq_torch.seeding import generator
+
+
+def cooled(temperature: float, step: int, total_steps: int) -> float:
+    """The schedule T_n = T_0 (1 - n/N)³, which stays at zero past N."""
+    return temperature * max(0.0, 1 - step / total_steps) ** 3
+
+
+class AnnealedOptimizer(Optimizer):
+    """`inner`, plus Gaussian noise of variance T_n = T_0 (1 - n/N)³ after step n = 1, 2, ...
+
+    `temperature` is T_0 and `total_steps` is N; a parameter group may carry its own
+    "temperature". Frozen parameters and groups whose learning rate is zero get no noise.
+
+    The noise piles up in the weights, so T_0 must be tiny. With `transient=True`, each step's
+    noise is taken out again once the next gradient has been taken at the noisy weights. That
+    bears a far higher temperature, and leaves no noise at all after step N.
+    """
+
+    def __init__(
+        self,
+        inner: Optimizer,
+        *,
+        total_steps: int,
+        temperature: float,
+        seed: int = 0,
+        transient: bool = False,
+    ) -> None:
+        if not isinstance(inner, Optimizer):
+            raise InputError(f"inner must be a torch optimizer, got {type(inner).__name__}")
+        group_defaults = {
+            "temperature": check_float("temperature", temperature),
+            "anneal_total_steps": check_int("total_steps", total_steps),
+            "anneal_seed": check_int("seed", seed, 0),
+            "anneal_transient": bool(transient),
+            "anneal_step": 0,
+            "anneal_variance": 0.0,  # of the latest noise, and which parameters got it
+            "anneal_targets": (),
+        }
+        # The base constructor would replace the inner optimizer's groups; this only sets up hooks.
+        self.__setstate__({"inner": inner, "_group_defaults": group_defaults})
+        self._complete_groups()
+
+    inner: Optimizer
+    _group_defaults: dict[str, Any]
+
+    # Properties, because loading replaces these objects in the inner optimizer.
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return self.inner.param_groups
+
+    @property
+    def state(self) -> Any:  # type: ignore[override]
+        return self.inner.state
+
+    @property
+    def defaults(self) -> dict[str, Any]:  # type: ignore[override]
+        return self.inner.defaults
+
+    @property
+    def temperature(self) -> float:
+        """T_n of the first parameter group, after the n steps taken so far."""
+        return _temperature(self.param_groups[0])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"inner": self.inner, "_group_defaults": self._group_defaults}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The inner optimizer's state, whose groups also hold the schedule."""
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resume exactly, or start annealing from a plain optimizer's state."""
+        self.inner.load_state_dict(state_dict)
+        self._complete_groups()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, which joins the schedule at the current step."""
+        self.inner.add_param_group(param_group)
+        self._complete_groups()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Reset the gradients."""
+        self.inner.zero_grad(set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take the inner step, then add noise. Returns what the inner step returns."""
+        self._complete_groups()
+        self.shift_transient_noise(-1)
+        loss = self.inner.step() if closure is None else self.inner.step(self._noisy(closure))
+        for index, group in enumerate(self.param_groups):
+            group["anneal_step"] += 1
+            group["anneal_variance"] = 0.0 if group.get("lr") == 0 else _temperature(group)
+            group["anneal_targets"] = tuple(
+                i for i, parameter in enumerate(group["params"]) if parameter.requires_grad
+            )
+            _add_noise(group, index, 1)
+        return loss
+
+    def shift_transient_noise(self, sign: int) -> None:
+        """Take the transient noise out of the weights (-1) or put it back (1), to validate."""
+        for index, group in enumerate(self.param_groups):
+            if group["anneal_transient"]:
+                _add_noise(group, index, sign)
+
+    def _noisy(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        def at_noisy_weights() -> Any:
+            self.shift_transient_noise(1)
+            try:
+                return closure()
+            finally:
+                self.shift_transient_noise(-1)
+
+        return at_noisy_weights
+
+    def _complete_groups(self) -> None:
+        step = self.param_groups[0].get("anneal_step", 0)
+        for group in self.param_groups:
+            if "anneal_step" not in group:
+                group.update({**self._group_defaults, "anneal_step": step, **group})
+                check_float("temperature", group["temperature"])
+
+
+def _temperature(group: dict[str, Any]) -> float:
+    return cooled(group["temperature"], group["anneal_step"], group["anneal_total_steps"])
+
+
+@torch.no_grad()
+def _add_noise(group: dict[str, Any], index: int, sign: int) -> None:
+    """Add or subtract the group's latest noise, which its seed, index and step determine."""
+    if group["anneal_variance"] == 0:
+        return
+    parameters = [group["params"][i] for i in group["anneal_targets"]]
+    keys = group["anneal_seed"], index, group["anneal_step"]
+    devices = dict.fromkeys(parameter.device for parameter in parameters)
+    sources = {device: generator(*keys, i, device=device) for i, device in enumerate(devices)}
+    for parameter in parameters:
+        noise = torch.empty_like(parameter).normal_(generator=sources[parameter.device])
+        parameter.add_(noise, alpha=sign * group["anneal_variance"] ** 0.5)

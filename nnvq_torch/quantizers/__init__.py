@@ -1,0 +1,1 @@
+"""The quantizers, with their search and training."""

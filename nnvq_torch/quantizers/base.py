@@ -1,0 +1,378 @@
+"""The contract that every quantizer keeps."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from nnvq_torch.data.framing import Framing
+from nnvq_torch.data.sequences import Sequences
+from nnvq_torch.errors import InputError, check_float, check_int
+from nnvq_torch.kernels.nearest import MAX_CODEBOOK_SIZE
+from nnvq_torch.kernels.tracing import compiling, exporting
+from nnvq_torch.metrics import CodeUsage
+from nnvq_torch.quantizers.codewords import Codewords
+from nnvq_torch.quantizers.frames import (
+    ABSENT,
+    check_codes,
+    check_input,
+    with_stages,
+)
+from nnvq_torch.quantizers.progress import Callbacks, Checkpoints, Fitting
+from nnvq_torch.quantizers.settings import FitSettings
+from nnvq_torch.quantizers.units import Units
+from nnvq_torch.ranks import Ranks
+from nnvq_torch.seeding import generator
+
+MAX_DIM = 1 << 14
+MAX_STAGES = 256
+MAX_BEAM = 1 << 12
+MAX_CODEBOOK_ELEMENTS = 1 << 30
+SETTLED_BATCHES = 1000  # after this many, the running statistics move at their slowest
+
+
+class Quantized(NamedTuple):
+    """What a quantizer's `forward` returns."""
+
+    quantized: Tensor  # [..., T, dim]; its gradient passes straight through to the input
+    codes: Tensor  # int64 [..., T, stages]
+    loss: Tensor  # a scalar to add to the host's loss
+
+
+class Decoded(NamedTuple):
+    """A decoder's pass over `[rows, T, stages]` codes, in the model's own units."""
+
+    output: Tensor  # [rows, T, dim]
+    state: Tensor  # [rows, state_size], after the last present frame
+    gain: Tensor | None  # how much a codeword counts in the output, where that is linear
+
+
+class Search(NamedTuple):
+    """How hard to look for codes."""
+
+    beam: int
+    lookahead: int
+    stages: int
+
+
+class Quantizer(nn.Module, ABC):
+    """Maps sequences `[..., T, dim]` to integer codes `[..., T, stages]` and back.
+
+    Unordered vectors are `[N, 1, dim]`. The code -1 means absent, and a frame whose first code is
+    absent decodes to zeros. Set `sync_ranks` to False if, in a distributed job, only some ranks
+    call this module in training mode.
+    """
+
+    state_size = 0
+    lookahead = 0
+    stage_dropout = 0.0
+    sync_ranks = True
+    fit_options: tuple[str, ...] | None = None  # the settings that `fit` takes; None is all
+    framing = Framing()  # how the commands turn files into this model's vectors
+    batches_seen: Tensor
+    _output_like: Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        codebook_size: int,
+        *,
+        stages: int,
+        beam: int,
+        commitment: float,
+        learn_codebook: bool = True,
+    ) -> None:
+        super().__init__()
+        self.dim = check_int("dim", dim, 1, MAX_DIM)
+        self.codebook_size = check_int("codebook_size", codebook_size, 1, MAX_CODEBOOK_SIZE)
+        self.stages = check_int("stages", stages, 1, MAX_STAGES)
+        self.beam = check_int("beam", beam, 1, MAX_BEAM)
+        self.commitment = check_float("commitment", commitment)
+        shape = self.stages, self.codebook_size, self.dim
+        elements = self.stages * self.codebook_size * self.dim
+        check_int("stages * codebook_size * dim", elements, 1, MAX_CODEBOOK_ELEMENTS)
+        self.units = Units(self.dim)
+        self.codewords = Codewords(*shape, learnable=learn_codebook)
+        self.register_buffer("batches_seen", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("_output_like", torch.empty(0, device="cpu"), persistent=False)
+
+    def fit(
+        self,
+        data: Any,
+        seed: int = 0,
+        callback: Callbacks = None,
+        *,
+        checkpoints: Checkpoints | None = None,
+        distributed: bool = False,
+        **settings: Any,
+    ) -> Self:
+        """Train afresh on `[..., T, dim]` or a list of `[T_i, dim]`, and end in eval mode.
+
+        `settings` are fields of `FitSettings`, such as `steps=`. `callback(step, metrics)` may also
+        be a list of callbacks. With `distributed=True`, every rank must make the same call.
+        """
+        if self.frozen:
+            raise InputError("this quantizer is frozen: call freeze(False) before fit")
+        ranks = Ranks.current(distributed)
+        fitting = Fitting(check_int("seed", seed, 0), callback, checkpoints, ranks)
+        chosen = FitSettings.of(settings, self.fit_options)
+        data = Sequences.of(data, self.dim)
+        with torch.inference_mode(False), torch.no_grad(), self._full_precision():
+            self.eval()._fit(data, chosen, fitting)
+            self.batches_seen.fill_(SETTLED_BATCHES)
+        return self
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Quantized:
+        """Quantize `x`, `[..., T, dim]`; `mask`, `[..., T]`, is true where a frame is present.
+
+        In training mode, unless frozen, the quantizer also adapts to its input.
+        """
+        if compiling():
+            # Tracing would unroll the search over time; the host compiles around it instead.
+            return torch.compiler.disable(self._forward)(x, mask)
+        return self._forward(x, mask)
+
+    @torch.no_grad()
+    def encode(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        beam: int | None = None,
+        *,
+        stages: int | None = None,
+        lookahead: int | None = None,
+    ) -> Tensor:
+        """Codes, int64 `[..., T, stages]`, for `x`, `[..., T, dim]`.
+
+        `beam` paths are kept, and a code depends on at most `lookahead` later frames. With
+        `stages=n`, the stages after the first n are absent. None means the model's default.
+        """
+        return self._encode(x, mask, None, self.search_settings(beam, lookahead, stages))[0]
+
+    def decode(self, codes: Tensor) -> Tensor:
+        """`[..., T, dim]` from codes `[..., T, stages]`, whose last stages may be cut off."""
+        return self.decode_chunk(codes)[0]
+
+    @torch.no_grad()
+    def encode_chunk(
+        self,
+        x: Tensor,
+        state: Tensor | None = None,
+        *,
+        mask: Tensor | None = None,
+        beam: int = 1,
+        stages: int | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Encode the next frames of a stream with no look-ahead; returns `(codes, state)`.
+
+        `state` is `[..., state_size]`, and None starts a stream. `beam` widens the search over
+        each frame's stages.
+        """
+        return self._encode(x, mask, state, self.search_settings(beam, 0, stages))
+
+    def decode_chunk(self, codes: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Decode the next frames of a stream; returns `(x_hat, state)`."""
+        codes, layout = check_codes(codes, self.codebook_size, self.stages, self.like)
+        state = layout.pack_state(state, self.state_size, self.like)
+        with torch.no_grad(), self._full_precision():
+            if codes.numel() == 0:
+                output = state.new_empty((layout.rows, layout.frames, self.dim))
+            else:
+                output, state, _ = self._decode(layout.pack(codes), layout.mask, state)
+            output = layout.unpack(self.units.restore(output), 0)
+        return output.to(self._output_like.dtype), layout.unpack_state(state)
+
+    def reset_state(self, state: Tensor, rows: Any) -> Tensor:
+        """A copy of `state` in which the streams that `rows` indexes or masks start afresh."""
+        state = state.clone()
+        state[rows] = 0
+        return state
+
+    def freeze(self, frozen: bool = True) -> Self:
+        """Stop, or restart, all learning in this module. Gradients still reach the input."""
+        return self.requires_grad_(not frozen)
+
+    @property
+    def frozen(self) -> bool:
+        """Whether no weight requires a gradient, after `freeze` or `requires_grad_(False)`."""
+        return not any(parameter.requires_grad for parameter in self.parameters())
+
+    def usage(self) -> CodeUsage:
+        """Share of codewords in use, and perplexity, each `[stages]`, in recent training."""
+        return self.codewords.usage()
+
+    @property
+    def like(self) -> Tensor:
+        """A tensor with the device and dtype in which the model computes."""
+        return self.units.mean
+
+    def search_settings(
+        self, beam: int | None = None, lookahead: int | None = None, stages: int | None = None
+    ) -> Search:
+        """The search that `encode` makes with these arguments; its look-ahead is the true one."""
+        beam = check_int("beam", self.beam if beam is None else beam, 1, MAX_BEAM)
+        lookahead = check_int("lookahead", self.lookahead if lookahead is None else lookahead, 0)
+        stages = check_int("stages", self.stages if stages is None else stages, 1, self.stages)
+        return Search(beam, lookahead if beam > 1 and self.state_size else 0, stages)
+
+    @abstractmethod
+    def arguments(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self.arguments().items())
+
+    @abstractmethod
+    def _fit(self, data: Sequences, settings: FitSettings, fitting: Fitting) -> None:
+        """Set every weight from checked data, with gradients off."""
+
+    @abstractmethod
+    def _search(
+        self, z: Tensor, mask: Tensor | None, state: Tensor, search: Search
+    ) -> tuple[Tensor, Tensor]:
+        """Codes `[rows, T, search.stages]` for normalised input, and the next state.
+
+        Here and in `_decode`, padding only follows a row's frames, and there is at least one frame.
+        """
+
+    @abstractmethod
+    def _decode(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
+        """Decode `[rows, T, stages]`; gradients reach the weights."""
+
+    @abstractmethod
+    def _initialise(self, x: Tensor, mask: Tensor, source: torch.Generator) -> None:
+        """Set the weights that depend on the data from a first batch, `[rows, T, dim]`."""
+
+    def _track(self, x: Tensor, mask: Tensor, rate: float, ranks: Ranks) -> None:
+        """Move the running statistics a share `rate` toward this batch."""
+        self.units.update(x[mask], rate, ranks)
+
+    def _loss(self, z: Tensor, mask: Tensor, codes: Tensor, decoded: Decoded) -> Tensor:
+        """The loss that trains this module's own weights."""
+        return masked_mean((decoded.output - z).square().mean(-1), mask)
+
+    def _encode(
+        self, x: Tensor, mask: Tensor | None, state: Tensor | None, search: Search
+    ) -> tuple[Tensor, Tensor]:
+        x, layout = check_input(x, mask, self.dim, self.like)
+        state = layout.pack_state(state, self.state_size, self.like)
+        if x.numel() == 0:
+            codes = x.new_empty((layout.rows, layout.frames, self.stages), dtype=torch.int64)
+        else:
+            with self._full_precision():
+                z = self.units.normalise(layout.pack(x))
+                codes, state = self._search(z, layout.mask, state, search)
+        return layout.unpack(with_stages(codes, self.stages), ABSENT), layout.unpack_state(state)
+
+    def _forward(self, x: Tensor, mask: Tensor | None) -> Quantized:
+        x, layout = check_input(x, mask, self.dim, self.like)
+        if x.numel() == 0:
+            # One absent frame keeps the loss attached to the weights, and the ranks in step.
+            loss = self._forward(x.new_zeros((1, self.dim)), x.new_zeros(1)).loss
+            codes = x.new_empty((*x.shape[:-1], self.stages), dtype=torch.int64)
+            return Quantized(x.to(self._output_like.dtype), codes, loss)
+        with self._full_precision():
+            codes, output, loss = self._learn(layout.pack(x.detach()), layout.mask)
+            quantized = layout.unpack(self.units.restore(output), 0)
+        frames = layout.rows * layout.frames if layout.mask is None else layout.mask.sum().clamp(1)
+        loss = loss + self.commitment * (x - quantized).square().sum() / (frames * self.dim)
+        quantized = (quantized + (x - x.detach())).to(self._output_like.dtype)
+        return Quantized(quantized, layout.unpack(codes, ABSENT), loss)
+
+    def _learn(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Codes, detached output and this module's own loss, adapting to `x` if in training."""
+        present = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask
+        ranks, source, stages = Ranks.current(self.sync_ranks), None, None
+        if self.training and not self.frozen and not exporting() and self._adapt(x, present, ranks):
+            source = generator(int(self.batches_seen))
+            stages = draw_stages(self.stages, self.stage_dropout, source)
+        z, state = self.units.normalise(x), x.new_zeros((len(x), self.state_size))
+        codes, decoded = self._quantize(z, mask, state, self.search_settings(stages=stages))
+        if source is not None:
+            self._tend_codewords(z, present, codes, decoded, source, ranks, follow=True)
+        return codes, decoded.output.detach(), self._loss(z, present, codes, decoded)
+
+    def _quantize(
+        self, z: Tensor, mask: Tensor | None, state: Tensor, search: Search
+    ) -> tuple[Tensor, Decoded]:
+        with torch.no_grad():
+            codes = with_stages(self._search(z, mask, state, search)[0], self.stages)
+        return codes, self._decode(codes, mask, state)
+
+    @torch.no_grad()
+    def _adapt(self, x: Tensor, mask: Tensor, ranks: Ranks) -> bool:
+        """Update the weights before a training call. False if no rank has a frame."""
+        frames = mask.new_zeros(ranks.count, dtype=torch.int64)
+        frames[ranks.rank] = mask.sum()
+        ranks.add_up([frames])
+        if not frames.any():
+            return False
+        seen = int(self.batches_seen)
+        if seen == 0:
+            fullest = int(frames.argmax())
+            if ranks.rank == fullest:
+                self._initialise(x, mask, generator(seen))
+            ranks.copy_from(fullest, self.state_dict().values())
+        else:
+            self.codewords.apply_pending()
+            self._track(x, mask, 10 / (min(seen, SETTLED_BATCHES) + 19), ranks)
+        self.batches_seen.add_(1)
+        return True
+
+    @torch.no_grad()
+    def _tend_codewords(
+        self,
+        z: Tensor,
+        mask: Tensor,
+        codes: Tensor,
+        decoded: Decoded,
+        source: torch.Generator,
+        ranks: Ranks,
+        *,
+        follow: bool,
+    ) -> None:
+        """Count the codes, and choose the codewords' next moves."""
+        codes, error = codes[mask], (z - decoded.output)[mask]
+        counts = self.codewords.observe(codes, ranks)
+        if not self.codewords.weight.requires_grad:
+            return
+        if decoded.gain is not None:
+            gain = decoded.gain.expand_as(z)[mask]
+            if follow:
+                self.codewords.follow(codes, counts, error, gain, ranks)
+            error = error / gain
+        self.codewords.revive(codes, error, source, ranks)
+
+    def _full_precision(self) -> AbstractContextManager[Any]:
+        kind = self.like.device.type
+        on = torch.is_autocast_enabled(kind)
+        return torch.autocast(kind, enabled=False) if on else nullcontext()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Convert as any module does, but keep float32 weights when asked for half precision.
+
+        Rounded weights would decode stored codes wrongly. Only the output takes the new dtype.
+        """
+
+        def at_least_float32(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            if tensor.numel() and converted.dtype in (torch.float16, torch.bfloat16):
+                return tensor.to(converted.device, torch.float32)
+            return converted
+
+        return super()._apply(at_least_float32, recurse)
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """The mean of `values` where `mask` is true; zero if it never is."""
+    return torch.where(mask, values, 0).sum() / mask.sum().clamp(min=1)
+
+
+def draw_stages(stages: int, dropout: float, source: torch.Generator) -> int:
+    """All the stages or, with probability `dropout`, a random smaller number."""
+    if stages == 1 or torch.rand((), generator=source) >= dropout:
+        return stages
+    return int(torch.randint(1, stages, (), generator=source))

@@ -1,0 +1,120 @@
+"""The memoryless quantizer: a full search of residual codebooks."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnvq_torch.clustering.lloyd import Cells
+from nnvq_torch.clustering.residual import Design, search_stages
+from nnvq_torch.data.sequences import Sequences
+from nnvq_torch.errors import check_float
+from nnvq_torch.metrics import decibels, usage_of_counts
+from nnvq_torch.quantizers.base import Decoded, Quantizer, Search
+from nnvq_torch.quantizers.progress import Fitting, Snapshot
+from nnvq_torch.quantizers.settings import FitSettings
+from nnvq_torch.seeding import generator
+
+_FIT_VECTORS = 1 << 18  # or 256 for each codeword, if that is more
+_FIT_ELEMENTS = 1 << 28
+_LLOYD_STEPS = 50
+
+
+class CodebookVQ(Quantizer):
+    """Codes each vector alone, as the sum of one codeword from each of `stages` codebooks.
+
+    `beam` is how many partial sums the search keeps between stages; nothing looks ahead.
+    `stage_dropout` is how often a training `forward` uses only some of the stages, and `commitment`
+    weighs the part of its loss that pulls the input toward its quantized value.
+
+    `fit` is LBG. Its `steps` bounds the Lloyd steps of each stage, and `temperature=1` anneals.
+    """
+
+    fit_options = ("steps", "temperature")
+
+    def __init__(
+        self,
+        dim: int,
+        codebook_size: int,
+        *,
+        stages: int = 1,
+        beam: int = 8,
+        stage_dropout: float = 0.0,
+        commitment: float = 0.25,
+    ) -> None:
+        super().__init__(dim, codebook_size, stages=stages, beam=beam, commitment=commitment)
+        self.stage_dropout = check_float("stage_dropout", stage_dropout, 0, 1)
+        self.codewords.draw(None)
+
+    def arguments(self) -> dict[str, Any]:
+        names = "dim codebook_size stages beam stage_dropout commitment"
+        return {name: getattr(self, name) for name in names.split()}
+
+    @property
+    def codebooks(self) -> Tensor:
+        """A copy of the codewords, `[stages, codebook_size, dim]`, in the units of the input."""
+        words = self.codewords.weight.detach() * self.units.spread
+        words[0] += self.units.mean
+        return words
+
+    def _fit(self, data: Sequences, settings: FitSettings, fitting: Fitting) -> None:
+        limit = min(max(_FIT_VECTORS, 256 * self.codebook_size), _FIT_ELEMENTS // self.dim)
+        piece = 1 if data.total > limit else 1 << 12
+        vectors = data.subset(limit, piece, np.random.default_rng(fitting.seed)).vectors(self.like)
+        self.units.reset(vectors)
+        vectors = self.units.normalise(vectors)
+        steps, temperature = settings.steps or _LLOYD_STEPS, settings.temperature or 0.0
+        design = Design(self.codebook_size, self.beam, steps, temperature)
+        snapshot = fitting.snapshot()
+        done = snapshot.tensors["codebooks"].to(vectors) if snapshot else self.codewords.weight[:0]
+        for stage in range(len(done), self.stages):
+            watch = _Reporter(fitting, stage, self.stages, design.steps_in_all)
+            done = design.add_stage(vectors, done, generator(fitting.seed, stage), watch)
+            self.codewords.weight[: stage + 1] = done
+            if fitting.checkpoints:
+                step = (stage + 1) * design.steps_in_all
+                fitting.checkpoints.write(Snapshot({"codebooks": done}, {"step": step}))
+            watch.finish()
+        self.codewords.reset(done, search_stages(vectors[: 1 << 16], done, self.beam)[:, 0])
+        self.codewords.idle.zero_()
+        fitting.ranks.copy_from(0, self.state_dict().values())
+
+    def _search(
+        self, z: Tensor, mask: Tensor | None, state: Tensor, search: Search
+    ) -> tuple[Tensor, Tensor]:
+        codebooks = self.codewords.weight[: search.stages]
+        codes = search_stages(z.flatten(0, 1), codebooks, search.beam)[:, 0]
+        return codes.unflatten(0, z.shape[:2]), state
+
+    def _decode(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
+        return Decoded(self.codewords(codes).sum(-2), state, state.new_ones(()))
+
+    def _initialise(self, x: Tensor, mask: Tensor, source: torch.Generator) -> None:
+        self.units.reset(x[mask])
+        self.codewords.design(self.units.normalise(x[mask]), source)
+
+
+class _Reporter:
+    """Turns one stage's Lloyd steps into calls of the callback."""
+
+    def __init__(self, fitting: Fitting, stage: int, stages: int, steps: int) -> None:
+        self._fitting, self._step, self._last = fitting, stage * steps, (stage + 1) * steps
+        self._metrics = {"total_steps": float(stages * steps)}
+
+    def __call__(self, cells: Cells, temperature: float) -> None:
+        used, perplexity = usage_of_counts(cells.counts[None])
+        self._metrics = self._metrics | {
+            "loss": cells.distortion,
+            "train_snr_db": decibels(1, cells.distortion),
+            "code_usage": float(used),
+            "perplexity": float(perplexity),
+            "temperature": temperature,
+        }
+        self._step += 1
+        if self._step < self._last:
+            self._fitting.report(self._step, self._metrics)
+
+    def finish(self) -> None:
+        """Report the stage's last step, however early it converged."""
+        self._fitting.report(self._last, self._metrics)

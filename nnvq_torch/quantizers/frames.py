@@ -1,0 +1,130 @@
+"""Checks and reshaping between what callers pass and the `[rows, T, ...]` that models see."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nnvq_torch.data.sequences import MAX_MAGNITUDE
+from nnvq_torch.errors import InputError
+from nnvq_torch.kernels.tracing import exporting
+
+ABSENT = -1
+
+
+class Layout:
+    """Flattens leading dimensions, and moves each row's present frames to its front.
+
+    So a model sees unbroken sequences followed by padding, wherever the mask had its gaps.
+    """
+
+    def __init__(self, shape: torch.Size, mask: Tensor | None) -> None:
+        self.leading, self.frames = shape[:-1], shape[-1]
+        self.rows = math.prod(self.leading)
+        self.mask: Tensor | None = None  # [rows, T] after packing; None if all are present
+        if mask is not None and (exporting() or not mask.all()):
+            mask = mask.reshape(self.rows, self.frames)
+            present = mask.long().cumsum(1)
+            time = torch.arange(self.frames, device=mask.device)
+            self._places = torch.where(mask, present - 1, present[:, -1:] + time - present)
+            self.mask = time < present[:, -1:]
+
+    def pack(self, values: Tensor) -> Tensor:
+        """`[..., T, width]` to `[rows, T, width]`."""
+        values = values.reshape(self.rows, self.frames, values.shape[-1])
+        if self.mask is None:
+            return values
+        return values.scatter(1, self._places[..., None].expand_as(values), values)
+
+    def unpack(self, values: Tensor, fill: int) -> Tensor:
+        """`[rows, T, width]` to `[..., T, width]`, with `fill` in the absent frames."""
+        if self.mask is not None:
+            values = values.masked_fill(~self.mask[..., None], fill)
+            values = values.gather(1, self._places[..., None].expand_as(values))
+        return values.reshape(*self.leading, self.frames, values.shape[-1])
+
+    def pack_state(self, state: Tensor | None, size: int, like: Tensor) -> Tensor:
+        """A stream's `[..., size]` state as `[rows, size]`; zeros start a stream."""
+        if state is None:
+            return like.new_zeros((self.rows, size))
+        state = _as_tensor("state", state, like)
+        if state.shape != (*self.leading, size):
+            raise InputError(
+                f"state must have shape {(*self.leading, size)}, got {tuple(state.shape)}"
+            )
+        _check_finite("state", state)
+        return state.detach().to(like.dtype).reshape(self.rows, size)
+
+    def unpack_state(self, state: Tensor) -> Tensor:
+        """`[rows, size]` to `[..., size]`, cut from its graph."""
+        return state.detach().reshape(*self.leading, state.shape[-1])
+
+
+def check_input(x: Any, mask: Any, dim: int, like: Tensor) -> tuple[Tensor, Layout]:
+    """`x` as `[..., T, dim]` in the dtype of `like`, with zeros under the mask."""
+    x = _as_tensor("x", x, like)
+    if x.ndim < 2 or x.shape[-1] != dim:
+        raise InputError(f"x must be [..., T, {dim}], got shape {tuple(x.shape)}")
+    x = x.to(like.dtype)
+    if mask is not None:
+        mask = _as_tensor("mask", mask, like)
+        if mask.shape != x.shape[:-1]:
+            raise InputError(f"mask must have shape {tuple(x.shape[:-1])}, got {tuple(mask.shape)}")
+        if mask.dtype != torch.bool and not exporting() and (mask != mask.bool()).any():
+            raise InputError(f"mask must hold only 0 and 1, got {mask[mask != mask.bool()][0]}")
+        mask = mask.bool()
+        x = x.masked_fill(~mask[..., None], 0)
+    _check_finite("x", x)
+    return x, Layout(x.shape[:-1], mask)
+
+
+def check_codes(codes: Any, size: int, stages: int, like: Tensor) -> tuple[Tensor, Layout]:
+    """`codes` as int64 `[..., T, stages]`; stages that were cut off become absent."""
+    codes = _as_tensor("codes", codes, like)
+    if codes.is_floating_point() or codes.dtype == torch.bool:
+        raise InputError(f"codes must be integers, got {codes.dtype}")
+    if codes.ndim < 2 or not 1 <= codes.shape[-1] <= stages:
+        raise InputError(f"codes must be [..., T, {stages}], got shape {tuple(codes.shape)}")
+    codes = codes.long()
+    low = ABSENT
+    if not exporting() and codes.numel():
+        low, high = map(int, codes.aminmax())
+        if low < ABSENT or high >= size:
+            bad = low if low < ABSENT else high
+            raise InputError(f"codes must be from {ABSENT} (absent) to {size - 1}, got {bad}")
+    mask = codes[..., 0] != ABSENT if low == ABSENT else None
+    return with_stages(codes, stages), Layout(codes.shape[:-1], mask)
+
+
+def with_stages(codes: Tensor, stages: int) -> Tensor:
+    """Widen `[..., n]` codes to `[..., stages]` with absent codes."""
+    missing = stages - codes.shape[-1]
+    return torch.nn.functional.pad(codes, (0, missing), value=ABSENT) if missing else codes
+
+
+def _as_tensor(name: str, value: Any, like: Tensor) -> Tensor:
+    if not isinstance(value, Tensor):
+        try:
+            value = torch.tensor(value, device=like.device)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"{name} must be a tensor or an array: {error}") from None
+    if value.device != like.device:
+        raise InputError(f"{name} is on {value.device} but the model is on {like.device}")
+    if value.is_complex():
+        raise InputError(f"{name} must be real, got {value.dtype}")
+    return value
+
+
+def _check_finite(name: str, values: Tensor) -> None:
+    if exporting() or values.numel() == 0:
+        return
+    values = values.detach()
+    low, high = map(float, values.aminmax())
+    if not -MAX_MAGNITUDE <= low <= high <= MAX_MAGNITUDE:
+        index = (~(values.abs() <= MAX_MAGNITUDE)).nonzero()[0].tolist()
+        value = float(values[tuple(index)])
+        raise InputError(
+            f"{name} holds {'NaN' if math.isnan(value) else value} at index {index}; "
+            f"values must be finite and within ±{MAX_MAGNITUDE:g}"
+        )

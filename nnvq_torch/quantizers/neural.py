@@ -1,0 +1,212 @@
+"""What the neural quantizers share: the search through their decoder, and `fit`."""
+
+import functools
+import math
+from abc import abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nnvq_torch.data.sequences import Sequences
+from nnvq_torch.errors import check_int
+from nnvq_torch.kernels.nearest import block_elements
+from nnvq_torch.kernels.tracing import exporting
+from nnvq_torch.metrics import decibels
+from nnvq_torch.quantizers.base import (
+    Decoded,
+    Quantizer,
+    Search,
+    draw_stages,
+    masked_mean,
+)
+from nnvq_torch.quantizers.progress import Fitting
+from nnvq_torch.quantizers.scoring import recovers, score
+from nnvq_torch.quantizers.search import Step, beam_search
+from nnvq_torch.quantizers.settings import FitSettings
+from nnvq_torch.quantizers.streams import Batch, Streams
+from nnvq_torch.quantizers.training import Outcome, Phase, Trainer
+from nnvq_torch.ranks import Ranks
+from nnvq_torch.seeding import generator
+
+MAX_HIDDEN = 1 << 12
+_VALIDATION_SHARE = 0.05
+_VALIDATION_VECTORS = 1 << 15
+_MIN_VECTORS_TO_SPLIT = 1000
+_START_VECTORS = 1 << 16  # what the data-dependent weights start from
+_PIECE = 512  # the longest sequence used for those two
+_DECODE_FRAMES = 1 << 15  # decoded at once
+_BATCH_FRAMES = 2048
+_EPOCHS = 100
+_ROBUST_FROM = 8  # times the mean error
+
+
+class Plan(NamedTuple):
+    """`FitSettings` with every choice made."""
+
+    steps: int
+    temperature: float
+    batch_size: int
+    window: int
+    learning_rate: float
+    beam: int
+    stage_dropout: float
+    augment: float
+
+
+class NeuralQuantizer(Quantizer):
+    """A quantizer whose decoder is a network with state."""
+
+    def _fit(self, data: Sequences, settings: FitSettings, fitting: Fitting) -> None:
+        plan = self._plan(data, settings)
+        check_int("batch_size", plan.batch_size, fitting.ranks.count)
+        seed, rng = fitting.seed, np.random.default_rng(fitting.seed)
+        held_out = data
+        if data.total >= _MIN_VECTORS_TO_SPLIT:
+            data, held_out = data.split(_VALIDATION_SHARE, rng)
+        held_out = held_out.subset(_VALIDATION_VECTORS, _PIECE, rng)
+        self._start(data.subset(_START_VECTORS, _PIECE, rng), generator(seed), fitting.ranks)
+        streams = Streams(data, self.units, plan.batch_size, plan.window, plan.augment, seed)
+        phases = self._phases(plan, held_out, fitting.ranks)
+        with torch.enable_grad():
+            Trainer(self, phases, streams, plan.learning_rate, plan.temperature, fitting).run()
+        self.codewords.pending.zero_()
+
+    @abstractmethod
+    def _draw_weights(self, source: torch.Generator | None) -> None:
+        """Draw every weight from `source`, or from the global generator."""
+
+    @abstractmethod
+    def _stepper(self, search: Search, frames: int) -> Step:
+        """The decoder's step, prepared for a search of `frames` frames in all."""
+
+    @abstractmethod
+    def _decode_block(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
+        """`_decode`, for few enough frames to hold every state."""
+
+    @abstractmethod
+    def _decoder_parameters(self) -> list[nn.Parameter]:
+        """The decoder's weights, without the codebook."""
+
+    def _path_elements(self) -> int:
+        """About how many numbers the search holds for each path."""
+        return self.codebook_size + self.state_size
+
+    def _default_settings(self) -> FitSettings:
+        """This model's own choices for `fit`."""
+        return FitSettings()
+
+    def _search(
+        self, z: Tensor, mask: Tensor | None, state: Tensor, search: Search
+    ) -> tuple[Tensor, Tensor]:
+        step = self._stepper(search, z.shape[0] * z.shape[1])
+        rows = max(1, 4 * block_elements(z.device) // (search.beam * self._path_elements()))
+        if exporting() or len(z) <= rows:
+            return beam_search(step, z, mask, state, search.lookahead)
+        blocks = [slice(first, first + rows) for first in range(0, len(z), rows)]
+        found = [
+            beam_search(step, z[b], None if mask is None else mask[b], state[b], search.lookahead)
+            for b in blocks
+        ]
+        return torch.cat([codes for codes, _ in found]), torch.cat([last for _, last in found])
+
+    def _decode(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
+        if exporting() or codes[..., 0].numel() <= _DECODE_FRAMES:
+            return self._decode_block(codes, mask, state)
+        frames = max(1, _DECODE_FRAMES // len(codes))
+        outputs, gains = [], []
+        for first in range(0, codes.shape[1], frames):
+            span = slice(first, first + frames)
+            block_mask = None if mask is None else mask[:, span]
+            output, state, gain = self._decode_block(codes[:, span], block_mask, state)
+            outputs.append(output)
+            if gain is not None and torch.is_grad_enabled():  # only training reads the gains
+                gains.append(gain)
+        return Decoded(torch.cat(outputs, 1), state, torch.cat(gains, 1) if gains else None)
+
+    def _plan(self, data: Sequences, settings: FitSettings) -> Plan:
+        chosen = self._default_settings().given() | settings.given()
+        window = min(chosen.pop("window", 16), int(data.lengths.max()))
+        batch_size = chosen.get("batch_size", _BATCH_FRAMES // window or 1)
+        steps = _EPOCHS * data.total // (batch_size * window)
+        plan = Plan(
+            steps=min(max(steps, 300), self._affordable_steps()),
+            temperature=0.0,
+            batch_size=batch_size,
+            window=window,
+            learning_rate=5e-3,
+            beam=self.beam,
+            stage_dropout=max(self.stage_dropout, 0.1),
+            augment=1.0,
+        )
+        return plan._replace(**chosen)
+
+    def _affordable_steps(self) -> int:
+        """The most steps that `fit` takes unasked: a few minutes on two cores."""
+        return 8000
+
+    @torch.no_grad()
+    def _start(self, sample: Sequences, source: torch.Generator, ranks: Ranks) -> None:
+        self._draw_weights(source)
+        self._initialise(*sample.padded(self.like), source)
+        ranks.copy_from(0, self.state_dict().values())
+
+    def _phases(self, plan: Plan, held_out: Sequences, ranks: Ranks) -> list[Phase]:
+        def encode(x: Tensor, mask: Tensor) -> Tensor:
+            return self.encode(x, mask, plan.beam)
+
+        decoder = Phase(
+            plan.steps,
+            network=self._decoder_parameters(),
+            codebook=list(self.codewords.parameters()),
+            objective=functools.partial(self._decoder_objective, plan, ranks),
+            state_size=self.state_size,
+            validate=lambda: score(self, held_out, encode).snr_db,
+            is_sound=lambda: not self.state_size or recovers(self, held_out),
+            score_name="validation_snr_db",
+        )
+        return [decoder]
+
+    def _decoder_objective(
+        self, plan: Plan, ranks: Ranks, batch: Batch, state: Tensor, source: torch.Generator
+    ) -> Outcome:
+        """Search for codes, then measure the error with those codes held fixed."""
+        z, mask = batch.z, batch.mask
+        self.codewords.apply_pending()
+        stages = draw_stages(self.stages, plan.stage_dropout, source)
+        search = self.search_settings(plan.beam, plan.window, stages)
+        codes, decoded = self._quantize(z, None if mask.all() else mask, state, search)
+        usual = mask & ~batch.shocked[:, None]
+        self._tend_codewords(z, usual, codes, decoded, source, ranks, follow=False)
+        errors = (decoded.output - z).square().mean(-1)
+        typical = masked_mean(errors.detach(), usual if usual.any() else mask).clamp(min=1e-10)
+        # Squared error that turns to absolute error for rare large ones, which are mostly noise.
+        losses = 2 * _ROBUST_FROM * ((1 + errors / (_ROBUST_FROM * typical)).sqrt() - 1)
+        # However badly a shocked frame is coded, it pulls no harder than a usual one.
+        damping = (1 + 4 * errors.detach() / typical).rsqrt()
+        loss = masked_mean(torch.where(usual, losses, losses * damping), mask)
+        used, perplexity = self.usage()
+        metrics = {
+            "loss": float(typical),
+            "train_snr_db": decibels(1, float(typical)),
+            "code_usage": float(used.mean()),
+            "perplexity": float(perplexity.mean()),
+        }
+        return Outcome(loss, decoded.state, metrics)
+
+
+@torch.no_grad()
+def draw_linear(layer: nn.Linear, source: torch.Generator | None, gain: float = 1.0) -> None:
+    """Draw a layer's weights as torch does, times `gain`, from `source`."""
+    bound = gain / math.sqrt(layer.in_features)
+    for parameter in layer.parameters():
+        parameter.copy_(torch.empty(parameter.shape).uniform_(-bound, bound, generator=source))
+
+
+def last_present(values: Tensor, start: Tensor, mask: Tensor | None) -> Tensor:
+    """Each row's value, of `[T, rows, size]`, at its last present frame; `start` if it has none."""
+    if mask is None:
+        return values[-1]
+    last = mask.long().sum(1)[None, :, None].expand(1, -1, values.shape[-1])
+    return torch.cat([start[None], values]).gather(0, last)[0]

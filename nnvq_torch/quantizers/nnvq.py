@@ -1,0 +1,241 @@
+"""The codebook-excited neural quantizer of Ma, Nishi and Wei (1997)."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nnvq_torch.data.sequences import Sequences
+from nnvq_torch.errors import check_int
+from nnvq_torch.kernels.nearest import nearest
+from nnvq_torch.kernels.paths import Extensions, cheapest, follow
+from nnvq_torch.quantizers.base import Decoded, Search, masked_mean
+from nnvq_torch.quantizers.neural import (
+    MAX_HIDDEN,
+    NeuralQuantizer,
+    Plan,
+    draw_linear,
+    last_present,
+)
+from nnvq_torch.quantizers.progress import Fitting
+from nnvq_torch.quantizers.scoring import score
+from nnvq_torch.quantizers.search import Step
+from nnvq_torch.quantizers.settings import FitSettings
+from nnvq_torch.quantizers.streams import Batch
+from nnvq_torch.quantizers.training import Outcome, Phase
+from nnvq_torch.ranks import Ranks
+
+_MAX_FEEDBACK_GAIN = 0.995
+_GREEDY = Search(beam=1, lookahead=0, stages=1)
+_SHARPNESS = 16.0
+_ENCODER_SHARE = 0.2  # of the training steps
+
+
+class Network(nn.Module):
+    """Equation 6: h' = tanh(W x + S h + b), then a linear output. Feed-forward has no S."""
+
+    def __init__(self, dim: int, hidden: int, recurrent: bool) -> None:
+        super().__init__()
+        self.input = nn.Linear(dim, hidden)
+        self.output = nn.Linear(hidden, dim)
+        self.feedback = nn.Parameter(torch.empty(hidden, hidden)) if recurrent else None
+
+    def forward(self, x: Tensor, mask: Tensor | None, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Outputs for `[rows, T, dim]`, and the state after each row's last present frame."""
+        if self.feedback is None:
+            return self.output(self.input(x).tanh()), state
+        feedback, hidden, history = self.contraction(), state, []
+        for drive in self.input(x).unbind(1):
+            hidden = self.advance(drive, hidden, feedback)
+            history.append(hidden)
+        states = torch.stack(history)
+        return self.output(states).transpose(0, 1), last_present(states, state, mask)
+
+    @staticmethod
+    def advance(drive: Tensor, hidden: Tensor, feedback: Tensor) -> Tensor:
+        """The next hidden values, from `drive` = W x + b."""
+        return (drive + hidden @ feedback).tanh()
+
+    def contraction(self) -> Tensor:
+        """S, shrunk if need be to a norm below one, so the state forgets rounding differences."""
+        assert self.feedback is not None
+        size = self.feedback.square().sum().clamp(min=1e-12).sqrt()
+        power = self.feedback / size
+        power = power.T @ power
+        for halvings in range(2, 6):  # |(S'S)^16|^(1/32) bounds the norm closely, with no SVD
+            power = power @ power
+            norm = power.square().sum().clamp(min=1e-12).sqrt()
+            power, size = power / norm, size * norm ** (0.5**halvings)
+        return self.feedback * (_MAX_FEEDBACK_GAIN / size).clamp(max=1)
+
+    @torch.no_grad()
+    def draw_weights(self, source: torch.Generator | None) -> None:
+        """Draw small weights, for which tanh starts out nearly linear."""
+        draw_linear(self.input, source, gain=0.5)
+        draw_linear(self.output, source)
+        if self.feedback is not None:
+            noise = torch.empty(self.feedback.shape).normal_(generator=source)
+            self.feedback.copy_(noise * 0.1 / len(noise) ** 0.5)
+
+
+class NNVQ(NeuralQuantizer):
+    """An encoder network, a Gaussian excitation codebook and a decoder network.
+
+    By default the code is the one whose decoded output is nearest (eq. 4), keeping `beam` paths
+    for up to `lookahead` frames. With `use_encoder=True`, which can also be set after training, it
+    is the codeword nearest to the encoder's output (eq. 3). `learn_codebook=False` leaves the
+    codebook as drawn. `commitment` weighs the pull on the input in the loss of `forward`.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        codebook_size: int,
+        *,
+        hidden: int | None = None,
+        recurrent: bool = True,
+        learn_codebook: bool = True,
+        use_encoder: bool = False,
+        beam: int = 1,
+        lookahead: int = 32,
+        commitment: float = 0.25,
+    ) -> None:
+        super().__init__(
+            dim,
+            codebook_size,
+            stages=1,
+            beam=beam,
+            commitment=commitment,
+            learn_codebook=learn_codebook,
+        )
+        hidden = max(16, min(2 * self.dim, 256), self.dim) if hidden is None else hidden
+        self.hidden = check_int("hidden", hidden, 1, MAX_HIDDEN)
+        self.lookahead = check_int("lookahead", lookahead, 0)
+        self.recurrent, self.learn_codebook = bool(recurrent), bool(learn_codebook)
+        self.use_encoder = bool(use_encoder)
+        self.state_size = self.hidden if recurrent else 0
+        self.encoder = Network(self.dim, self.hidden, self.recurrent)
+        self.decoder = Network(self.dim, self.hidden, self.recurrent)
+        self._draw_weights(None)
+
+    def arguments(self) -> dict[str, Any]:
+        names = "dim codebook_size hidden recurrent learn_codebook use_encoder beam lookahead"
+        return {name: getattr(self, name) for name in [*names.split(), "commitment"]}
+
+    def search_settings(
+        self, beam: int | None = None, lookahead: int | None = None, stages: int | None = None
+    ) -> Search:
+        search = super().search_settings(beam, lookahead, stages)
+        return search._replace(beam=1, lookahead=0) if self.use_encoder else search
+
+    def _search(
+        self, z: Tensor, mask: Tensor | None, state: Tensor, search: Search
+    ) -> tuple[Tensor, Tensor]:
+        if not self.use_encoder:
+            return self._search_decoder(z, mask, state, search)
+        mapped, state = self.encoder(z, mask, state)
+        return nearest(mapped, self.codewords.weight[0])[..., None], state
+
+    @torch.no_grad()
+    def _search_decoder(
+        self, z: Tensor, mask: Tensor | None, state: Tensor, search: Search
+    ) -> tuple[Tensor, Tensor]:
+        if self.recurrent:
+            return super()._search(z, mask, state, search)
+        outputs, _ = self.decoder(self.codewords.weight[0], None, state)
+        return nearest(z, outputs)[..., None], state
+
+    def _stepper(self, search: Search, frames: int) -> Step:
+        decoder, feedback = self.decoder, self.decoder.contraction()
+        drives = decoder.input(self.codewords.weight[0])
+        kept = search.beam if search.lookahead else 1
+
+        def step(x: Tensor, state: Tensor, cost: Tensor) -> tuple[Extensions, Tensor]:
+            hidden = decoder.advance(drives, state[:, :, None], feedback)
+            errors = (decoder.output(hidden) - x[:, :, None]).square_().sum(-1)
+            paths = cheapest(cost[..., None] + errors, kept)
+            position = paths.parent * self.codebook_size + paths.codes[..., 0]
+            return paths, follow(hidden.flatten(1, 2), position)
+
+        return step
+
+    def _decode_block(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
+        output, state = self.decoder(self.codewords(codes)[..., 0, :], mask, state)
+        return Decoded(output, state, None)
+
+    def _path_elements(self) -> int:
+        return self.codebook_size * (self.hidden + self.dim)
+
+    def _loss(self, z: Tensor, mask: Tensor, codes: Tensor, decoded: Decoded) -> Tensor:
+        """Both networks' losses, so that a host trains both."""
+        state = z.new_zeros((len(z), self.state_size))
+        if self.use_encoder:
+            codes, _ = self._search_decoder(z, mask, state, _GREEDY)
+        return super()._loss(z, mask, codes, decoded) + self._encoder_loss(z, mask, codes, state)[0]
+
+    def _fit(self, data: Sequences, settings: FitSettings, fitting: Fitting) -> None:
+        with self._choosing(by_encoder=False):
+            super()._fit(data, settings, fitting)
+
+    def _phases(self, plan: Plan, held_out: Sequences, ranks: Ranks) -> list[Phase]:
+        """The decoder and codebook first; then the encoder, with those two fixed."""
+
+        def validate() -> float:
+            with self._choosing(by_encoder=True):
+                return score(self, held_out).snr_db
+
+        steps = int(plan.steps * _ENCODER_SHARE)
+        encoder = Phase(
+            steps,
+            network=list(self.encoder.parameters()),
+            codebook=[],
+            objective=self._encoder_objective,
+            state_size=2 * self.state_size,
+            validate=validate,
+            is_sound=lambda: True,
+            score_name="encoder_validation_snr_db",
+        )
+        decoder = super()._phases(plan._replace(steps=plan.steps - steps), held_out, ranks)
+        return [*decoder, encoder] if steps else decoder
+
+    def _encoder_objective(self, batch: Batch, state: Tensor, _: torch.Generator) -> Outcome:
+        decoder_state, encoder_state = state.tensor_split(2, -1)
+        codes, decoder_state = self._search_decoder(batch.z, batch.mask, decoder_state, _GREEDY)
+        loss, encoder_state = self._encoder_loss(batch.z, batch.mask, codes, encoder_state)
+        state = torch.cat([decoder_state, encoder_state], -1)
+        return Outcome(loss, state, {"encoder_loss": float(loss.detach())})
+
+    @contextmanager
+    def _choosing(self, by_encoder: bool) -> Iterator[None]:
+        before, self.use_encoder = self.use_encoder, by_encoder
+        try:
+            yield
+        finally:
+            self.use_encoder = before
+
+    def _encoder_loss(
+        self, z: Tensor, mask: Tensor, codes: Tensor, state: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Equation 5, the distance from the encoder's output to the search's codeword, less a soft
+        minimum of that to all codewords: only which one is nearest matters.
+        """
+        mapped, state = self.encoder(z, mask, state)
+        words = self.codewords.weight[0].detach().clone()
+        closeness = _SHARPNESS * (2 * mapped @ words.T - words.square().sum(1)) / self.dim
+        return masked_mean(-closeness.log_softmax(-1).gather(-1, codes)[..., 0], mask), state
+
+    def _decoder_parameters(self) -> list[nn.Parameter]:
+        return list(self.decoder.parameters())
+
+    def _default_settings(self) -> FitSettings:
+        return FitSettings(learning_rate=2e-2)
+
+    def _draw_weights(self, source: torch.Generator | None) -> None:
+        self.encoder.draw_weights(source)
+        self.decoder.draw_weights(source)
+        self.codewords.draw(source)
+
+    def _initialise(self, x: Tensor, mask: Tensor, source: torch.Generator) -> None:
+        self.units.reset(x[mask])

@@ -1,0 +1,59 @@
+"""Measure a quantizer on a set of sequences."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nnvq_torch.data.sequences import Sequences
+from nnvq_torch.metrics import CodeUsage, code_counts, decibels, usage_of_counts
+from nnvq_torch.quantizers.base import Quantizer
+from nnvq_torch.seeding import generator
+
+_OVERLOAD_FRAMES = 32
+_RECOVERY_FRAMES = 256
+
+
+class Score(NamedTuple):
+    """Quality and code use over a whole data set."""
+
+    snr_db: float
+    mse: float
+    usage: CodeUsage
+
+
+def score(
+    model: Quantizer, data: Sequences, encode: Callable[[Tensor, Tensor], Tensor] | None = None
+) -> Score:
+    """Encode each sequence from a fresh state, with `model.encode` by default, and decode it."""
+    origin = model.like.cpu().double()  # sums of squares about zero would cancel on offset data
+    total, power, error = torch.zeros(3, data.dim, dtype=torch.float64)
+    counts = torch.zeros(model.stages, model.codebook_size, dtype=torch.int64)
+    for x, mask in data.batches(model.like):
+        codes = (encode or model.encode)(x, mask)
+        vectors, decoded = (part[mask].cpu().double() for part in (x, model.decode(codes)))
+        total += (vectors - origin).sum(0)
+        power += (vectors - origin).square().sum(0)
+        error += (vectors - decoded).square().sum(0)
+        counts += code_counts(codes, model.codebook_size).cpu()
+    variance = max(0.0, float((power / data.total - (total / data.total).square()).mean()))
+    mse = float(error.mean()) / data.total
+    return Score(decibels(variance, mse), mse, usage_of_counts(counts))
+
+
+def recovers(model: Quantizer, data: Sequences) -> bool:
+    """Whether the error returns to its usual size after overload.
+
+    The decoder is stable by construction, but an adaptive scale in a loop with the search can feed
+    on its own quantization noise and never come down.
+    """
+    x, _ = data.select(data.lengths == data.lengths.max()).select(slice(16)).padded(model.like)
+    x = x.repeat(1, -(-_RECOVERY_FRAMES // x.shape[1]), 1)[:, :_RECOVERY_FRAMES]
+    noise = torch.randn(len(x), _OVERLOAD_FRAMES, model.dim, generator=generator(0)).to(x)
+    jumped = torch.cat([noise[:, :1].expand_as(noise), noise])
+    overload = model.units.restore(10 * jumped)
+    streams = torch.cat([torch.cat([x[:, :_OVERLOAD_FRAMES], overload]), x.repeat(3, 1, 1)], 1)
+    errors = model.decode(model.encode(streams, beam=1)) - streams
+    errors = (errors / model.units.spread)[:, -_OVERLOAD_FRAMES:].square().mean((1, 2)).view(3, -1)
+    return bool((errors[1:] <= 4 * errors[0] + 1).all())

@@ -1,0 +1,94 @@
+"""Training batches: many cursors that walk through the data, a window at a time."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnvq_torch.data.sequences import Sequences
+from nnvq_torch.quantizers.units import Units
+
+_MEAN_VISIT = 1000  # frames that a cursor stays in one place
+_SHOCK_SHARE = 0.02  # of visits: silence, overload or a level far outside the data
+_LEVEL_FRAMES = 256  # the span over which a level is measured
+_MAX_LOG_GAIN = 0.4
+
+
+class Batch(NamedTuple):
+    """One window from each cursor, in the model's units."""
+
+    z: Tensor  # [rows, T, dim]
+    mask: Tensor  # [rows, T]
+    fresh: Tensor  # [rows], true where the stream's state starts again
+    shocked: Tensor  # [rows], true where the stream has been taken far outside the data
+
+
+class Streams:
+    """Cursors into `data`, whose windows follow each other so that state can be carried over.
+
+    Each visit gets a random level and gain. They vary about as much as they do within the data,
+    times `augment`, so a stationary source is left alone. A few visits are far outside the data,
+    to teach the model to recover. All ranks draw the same numbers and read their own `rows`.
+    """
+
+    def __init__(
+        self, data: Sequences, units: Units, count: int, window: int, augment: float, seed: int
+    ) -> None:
+        self._data, self._units = data, units
+        self._window, self._augment, self._seed = window, augment, seed
+        self._levels, self._log_gain = self._measure_variety()
+        self.cursors = {
+            "sequence": np.zeros(count, np.int64),
+            "offset": np.full(count, data.lengths[0]),
+            "gain": np.ones(count, np.float32),
+            "level": np.zeros((count, data.dim), np.float32),
+            "shocked": np.zeros(count, bool),
+        }
+
+    def batch(self, step: int, rows: slice) -> Batch:
+        """The next window of the cursors `rows`."""
+        fresh = self._move(np.random.default_rng([self._seed, step]))
+        sequence, offset, gain, level, shocked = (values[rows] for values in self.cursors.values())
+        like = self._units.mean
+        x, mask = self._data.parts(sequence, offset, self._window).padded(like)
+        self.cursors["offset"] += self._window
+        gains, levels = torch.tensor(gain).to(like), torch.tensor(level).to(like)
+        z = torch.addcmul(levels[:, None], self._units.normalise(x), gains[:, None, None])
+        flags = (torch.tensor(values, device=like.device) for values in (fresh[rows], shocked))
+        return Batch(z, mask, *flags)
+
+    def _move(self, rng: np.random.Generator) -> np.ndarray:
+        """Send some cursors to new places. Returns which ones also forget their state."""
+        sequence, offset, gain, level, shocked = self.cursors.values()
+        ended = offset >= self._data.lengths[sequence]
+        moves = ended | (rng.random(len(ended)) < self._window / _MEAN_VISIT)
+        count = int(moves.sum())
+        if not count:
+            return moves
+        sequence[moves], start = self._data.locate(rng.integers(self._data.total, size=count))
+        offset[moves] = start // self._window * self._window
+        gain[moves], level[moves], shocked[moves] = self._draw_conditions(count, rng)
+        # Keeping the state across a move makes it a sudden jump within one stream.
+        return ended | (moves & (rng.random(len(moves)) >= min(0.5, self._augment)))
+
+    def _draw_conditions(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+        first, second = self._levels[rng.integers(len(self._levels), size=(2, count))]
+        level = self._augment * (first - second) * rng.random((count, 1))
+        log_gain = self._augment * self._log_gain * rng.standard_normal(count)
+        shocked = rng.random(count) < _SHOCK_SHARE * self._augment
+        log_gain[shocked] = rng.uniform(-4, 2, shocked.sum())
+        level[shocked] = rng.standard_normal(level[shocked].shape)
+        level[shocked] *= rng.uniform(0, 3, (shocked.sum(), 1))
+        return np.exp(log_gain), level, shocked
+
+    def _measure_variety(self) -> tuple[np.ndarray, float]:
+        """The mean of each long piece of the data, and the spread of the pieces' log activity."""
+        rng = np.random.default_rng(self._seed)
+        pieces = self._data.subset(256 * _LEVEL_FRAMES, _LEVEL_FRAMES, rng)
+        pieces = pieces.select(pieces.lengths == _LEVEL_FRAMES)
+        if len(pieces) < 2:
+            return np.zeros((1, self._data.dim), np.float32), 0.0
+        z = self._units.tame(pieces.padded(self._units.mean)[0])
+        activity = z.diff(dim=1).square().mean((1, 2)).clamp(min=1e-8).log() / 2
+        return z.mean(1).cpu().numpy(), min(float(activity.std()), _MAX_LOG_GAIN)

@@ -1,0 +1,187 @@
+"""The gradient training loop of the neural quantizers."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from nnvq_torch.errors import InputError
+from nnvq_torch.optim.annealed import AnnealedOptimizer
+from nnvq_torch.quantizers.base import Quantizer
+from nnvq_torch.quantizers.progress import Fitting, Snapshot, prefixed, section
+from nnvq_torch.quantizers.streams import Batch, Streams
+from nnvq_torch.seeding import generator
+
+_VALIDATIONS = 10  # in each phase
+_CHECKPOINTS = 40  # in each phase, or more if that would leave over _MAX_UNSAVED steps
+_MAX_UNSAVED = 250
+_UNSOUND_DB = 1000.0
+_WEIGHT_DECAY = 0.05
+_NETWORK_TEMPERATURE = 0.01  # as a share of the codebook's
+
+
+class Outcome(NamedTuple):
+    """What an objective makes of one batch."""
+
+    loss: Tensor
+    state: Tensor
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A stretch of training with one objective."""
+
+    steps: int
+    network: list[nn.Parameter]
+    codebook: list[nn.Parameter]
+    objective: Callable[[Batch, Tensor, torch.Generator], Outcome]  # of a batch and its state
+    state_size: int
+    validate: Callable[[], float]  # the best-scoring weights are kept
+    is_sound: Callable[[], bool]  # weights that fail this are kept only if there are no others
+    score_name: str
+
+
+@dataclass
+class Trainer:
+    """Runs phases in turn with Adam, a falling learning rate and transient annealing noise."""
+
+    model: Quantizer
+    phases: list[Phase]
+    streams: Streams
+    learning_rate: float
+    temperature: float
+    fitting: Fitting
+
+    def run(self) -> None:
+        """Train, from the stored snapshot if there is one."""
+        snapshot = self.fitting.snapshot()
+        first = 0
+        for phase in self.phases:
+            if snapshot is None or snapshot.notes["step"] <= first + phase.steps:
+                _PhaseRun(self, phase, first, snapshot).run()
+                snapshot = None
+            first += phase.steps
+        self.model.zero_grad()
+
+
+class _PhaseRun:
+    """One phase's optimizer, stream states and best weights."""
+
+    def __init__(
+        self, trainer: Trainer, phase: Phase, first: int, snapshot: Snapshot | None
+    ) -> None:
+        self.fitting, self.ranks = trainer.fitting, trainer.fitting.ranks
+        self.trainer, self.phase, self.first, self.model = trainer, phase, first, trainer.model
+        self.parameters = [p for p in phase.network + phase.codebook if p.requires_grad]
+        self.optimizer = self._make_optimizer()
+        count, ranks = len(trainer.streams.cursors["offset"]), self.ranks
+        self.rows = slice(
+            count * ranks.rank // ranks.count, count * (ranks.rank + 1) // ranks.count
+        )
+        self.states = self.model.like.new_zeros((count, phase.state_size))
+        self.done, self.best_score = 0, -math.inf
+        self.best: dict[str, Tensor] = {}
+        if snapshot is None:
+            self._validate()
+        else:
+            self._restore(snapshot)
+
+    def run(self) -> None:
+        steps, trainer = self.phase.steps, self.trainer
+        total = sum(phase.steps for phase in trainer.phases)
+        save_every = min(_MAX_UNSAVED, max(10, steps // _CHECKPOINTS))
+        while self.done < steps:
+            metrics = self._step()
+            self.done += 1
+            if (steps - self.done) % max(10, steps // _VALIDATIONS) == 0:
+                metrics[self.phase.score_name] = self._validate()
+            if self.fitting.checkpoints and self.done % save_every == 0:
+                self.fitting.checkpoints.write(self._snapshot())
+            self.fitting.report(self.first + self.done, {**metrics, "total_steps": total})
+        self.model.load_state_dict(self.best)
+
+    def _make_optimizer(self) -> AnnealedOptimizer:
+        trainer, phase = self.trainer, self.phase
+        groups = [
+            {"params": phase.codebook, "weight_decay": 0.0},
+            {"params": phase.network, "temperature": trainer.temperature * _NETWORK_TEMPERATURE},
+        ]
+        adam = torch.optim.AdamW(
+            [group for group in groups if group["params"]],
+            trainer.learning_rate,
+            betas=(0.9, 0.99),
+            weight_decay=_WEIGHT_DECAY,
+            fused=True,
+        )
+        return AnnealedOptimizer(
+            adam,
+            total_steps=phase.steps,
+            temperature=trainer.temperature,
+            seed=self.fitting.seed,
+            transient=True,
+        )
+
+    def _step(self) -> dict[str, float]:
+        trainer, step = self.trainer, self.first + self.done
+        progress = self.done / self.phase.steps
+        rate = trainer.learning_rate * min(0.05 + 20 * progress, 1, 1.5 * (1 - progress))
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        batch = trainer.streams.batch(step, self.rows)
+        state = self.states[self.rows].masked_fill(batch.fresh[:, None], 0)
+        loss, state, metrics = self.phase.objective(
+            batch, state, generator(self.fitting.seed, step)
+        )
+        self.states[self.rows] = state.detach()
+        self.optimizer.zero_grad()
+        (loss / self.ranks.count).backward()
+        self.ranks.add_up(p.grad for p in self.parameters if p.grad is not None)
+        if not nn.utils.clip_grad_norm_(self.parameters, 1.0).isfinite():
+            raise InputError(f"training diverged at step {step}: lower the learning rate")
+        self.optimizer.step()
+        return {**metrics, "learning_rate": rate, "temperature": self.optimizer.temperature}
+
+    def _validate(self) -> float:
+        self.optimizer.shift_transient_noise(-1)
+        score = self.phase.validate()
+        merit = score - (
+            _UNSOUND_DB if score > self.best_score and not self.phase.is_sound() else 0
+        )
+        # Ranks on unlike hardware must still keep the same weights.
+        agreed = self.model.like.new_tensor(merit)
+        self.ranks.copy_from(0, [agreed])
+        if agreed > self.best_score:
+            self.best_score = float(agreed)
+            self.best = {name: value.clone() for name, value in self.model.state_dict().items()}
+        self.optimizer.shift_transient_noise(1)
+        return score
+
+    def _snapshot(self) -> Snapshot:
+        states = torch.zeros_like(self.states)
+        states[self.rows] = self.states[self.rows]
+        self.ranks.add_up([states])
+        optimizer = self.optimizer.state_dict()
+        cursors = {
+            name: torch.tensor(value) for name, value in self.trainer.streams.cursors.items()
+        }
+        tensors = {"states": states} | prefixed("cursors", cursors)
+        tensors |= prefixed("model", self.model.state_dict()) | prefixed("best", self.best)
+        for index, moments in optimizer["state"].items():
+            tensors |= prefixed(f"optimizer/{index}", moments)
+        notes = {"groups": optimizer["param_groups"], "moments": list(optimizer["state"])}
+        return Snapshot(tensors, notes | {"step": self.first + self.done, "best": self.best_score})
+
+    def _restore(self, snapshot: Snapshot) -> None:
+        tensors, notes = snapshot
+        self.done, self.best_score = notes["step"] - self.first, notes["best"]
+        self.states.copy_(tensors["states"])
+        self.best = section("best", tensors)
+        self.model.load_state_dict(section("model", tensors))
+        for name, value in section("cursors", tensors).items():
+            self.trainer.streams.cursors[name][:] = value.numpy()
+        moments = {index: section(f"optimizer/{index}", tensors) for index in notes["moments"]}
+        self.optimizer.load_state_dict({"state": moments, "param_groups": notes["groups"]})

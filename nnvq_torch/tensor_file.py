@@ -1,0 +1,68 @@
+"""A safetensors file with a JSON header, a format version and a checksum."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from nnvq_torch.errors import InputError
+from nnvq_torch.files import write_whole
+
+FORMAT_VERSION = 1
+_KEY = "nnvq_torch"  # one key, because safetensors writes several in no fixed order
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
+    """Store `tensors` with `header`. The same content always gives the same bytes."""
+    tensors = {
+        name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
+    }
+    header = {"format_version": FORMAT_VERSION, **header}
+    text = json.dumps({**header, "sha256": _digest(tensors, header)})
+    write_whole(path, safetensors.torch.save(tensors, {_KEY: text}))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors and header of an undamaged file."""
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            text = (file.metadata() or {}).get(_KEY)
+            if text is None:
+                raise InputError(f"{path} is a safetensors file, but nnvq_torch did not write it")
+            header = json.loads(text)
+            _check_version(path, header)
+            # Copies, since the tensors would otherwise change with the mapped file.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged or not a model file: {error}") from None
+    if header.pop("sha256", None) != _digest(tensors, header):
+        raise InputError(f"{path} is damaged: its checksum does not match")
+    return tensors, header
+
+
+def _check_version(path: Path, header: Any) -> None:
+    version = header.get("format_version") if isinstance(header, dict) else None
+    if not isinstance(version, int) or version < 1:
+        raise InputError(f"{path} is damaged: it has no valid format version")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, but this release reads up to "
+            f"{FORMAT_VERSION}: upgrade nnvq_torch"
+        )
+
+
+def _digest(tensors: dict[str, Tensor], header: dict[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        digest.update(json.dumps([name, dtype, list(tensor.shape)]).encode())
+        if tensor.numel():
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

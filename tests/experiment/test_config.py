@@ -1,0 +1,54 @@
+from pathlib import Path
+
+import pytest
+
+from nnvq_torch import InputError
+from nnvq_torch.experiment.build import build_model
+from nnvq_torch.experiment.config import load_config, shipped_configs
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_shipped_configs_build_and_survive_being_stored(name, tmp_path):
+    config = load_config(name, ["data.train=somewhere"])
+    assert build_model(config.model, 4).codebook_size == config.model.codebook_size
+    (tmp_path / "stored.yaml").write_text(config.as_yaml())
+    assert load_config(tmp_path / "stored.yaml") == config
+
+
+def test_overrides_are_typed():
+    overrides = "train.steps=2e3 train.learning_rate=1e-3 out=007 Model.Type=NNVQ model.beam=null"
+    config = load_config("gauss_markov", [*overrides.split(), "data.columns=[a, 2]"])
+    assert (config.train.steps, config.train.learning_rate) == (2000, 0.001)
+    assert (config.model.type, config.model.beam) == ("nnvq", None)
+    assert config.out == Path("007").absolute() and config.data.columns == ["a", 2]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows(tmp_path, encoding):
+    text = "data:\r\n  train: C:\\données\r\nmodel:\r\ntrain:\r\n  temperature: 1e-3\r\n"
+    (tmp_path / "mine.yml").write_bytes(text.encode(encoding))
+    config = load_config(tmp_path / "mine.yml")
+    assert config.train.temperature == 0.001 and config.out.parts[-2:] == ("runs", "mine")
+    assert config.data.train.name.endswith("données")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "it is empty"),
+        ("- a", "key: value"),
+        ("seed: 1\nseed: 2", "'seed' is given twice"),
+        ("seed: 1\n\tout: x", "line 2"),
+        ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
+        ("seed: &a 1\nout: *a", "aliases"),
+        ("model: nnvq", "model"),
+        ("model: {hiden: 3}", "unknown key model.hiden; did you mean model.hidden"),
+        ("steps: 3", "did you mean train.steps"),
+        ("train: {steps: yes}", "train.steps cannot be true or false"),
+        ("seed: 1", "data.train is not set"),
+    ],
+)
+def test_a_bad_config_is_explained(tmp_path, text, message):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_config(tmp_path / "bad.yaml")

@@ -1,0 +1,78 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nnvq_torch import nearest
+from nnvq_torch.kernels.nearest import nearest_in_torch
+
+
+def plain_nearest(x, codebook):
+    return (x.double()[:, None] - codebook.double()).square().sum(-1).argmin(1)
+
+
+@given(
+    rows=st.integers(1, 150),
+    dim=st.integers(1, 70),
+    size=st.integers(1, 70),
+    offset=st.sampled_from([0.0, 1e3, -1e5]),
+    scale=st.sampled_from([1e-25, 1e-3, 1.0, 1e4, 1e25]),
+    gap=st.sampled_from([0.0, 1e4]),
+    seed=st.integers(0, 1000),
+)
+def test_both_forms_are_exact(rows, dim, size, offset, scale, gap, seed):
+    torch.manual_seed(seed)
+    x, codebook = (
+        (torch.randn(n, dim) + offset + gap * torch.randint(2, (n, 1))) * scale
+        for n in (rows, size)
+    )
+    expected = plain_nearest(x, codebook)
+    assert torch.equal(nearest(x, codebook), expected)
+    assert torch.equal(nearest_in_torch(x, codebook), expected)
+
+
+def test_the_lowest_index_wins_a_tie(device):
+    codebook = torch.tensor([[5.0], [1.0], [1.0], [-1.0]], device=device)
+    x = torch.tensor([[0.0], [1.0]], device=device).repeat(20, 1)
+    assert nearest(x, codebook).unique().tolist() == [1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16, torch.uint8])
+def test_other_dtypes(dtype, device):
+    x, codebook = ((torch.rand(n, 9, device=device) * 200).to(dtype) for n in (300, 40))
+    with torch.autocast(device.type, torch.bfloat16):
+        assert torch.equal(nearest(x, codebook), plain_nearest(x, codebook))
+
+
+def test_threads_and_blocks(two_threads, monkeypatch, device):
+    monkeypatch.setattr("nnvq_torch.kernels.nearest._CHUNK_ELEMENTS", 30_000)
+    x, codebook = torch.randn(7, 9001, device=device).T, torch.randn(300, 7, device=device)
+    expected = plain_nearest(x, codebook)
+    assert torch.equal(nearest(x, codebook), expected)
+    assert torch.equal(nearest_in_torch(x, codebook), expected)
+    assert torch.get_num_threads() == 2
+
+
+@pytest.mark.parametrize("shape", [(3,), (0, 3), (2, 0, 3), (2, 5, 1, 3)])
+def test_leading_dimensions_are_kept(shape):
+    found = nearest(torch.randn(shape), torch.randn(4, 3))
+    assert found.shape == shape[:-1] and found.dtype == torch.int64
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("size", [1, 4])
+def test_values_that_are_not_finite_are_refused(dtype, bad, size):
+    x = torch.randn(50, 3, dtype=dtype)
+    x[17, 1] = bad
+    with pytest.raises(ValueError, match="vector 17"):
+        nearest(x, torch.randn(size, 3))
+    with pytest.raises(ValueError, match="codebook holds NaN"):
+        nearest(torch.randn(5, 3), x)
+
+
+def test_wrong_shapes_are_refused():
+    with pytest.raises(ValueError, match=r"\[\.\.\., 3\], got shape \(5, 2\)"):
+        nearest(torch.randn(5, 2), torch.randn(4, 3))
+    with pytest.raises(ValueError, match=r"got shape \(0, 3\)"):
+        nearest(torch.randn(5, 3), torch.randn(0, 3))

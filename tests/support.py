@@ -1,0 +1,61 @@
+import copy
+import functools
+
+import torch
+
+from nnvq_torch import NNVQ, CodebookVQ, PredictiveNNVQ
+from nnvq_torch.data.gauss_markov import gauss_markov
+
+DIM, SIZE = 4, 8
+
+# Every quantizer, in each form that takes its own path through the code.
+KINDS = {
+    "codebook": CodebookVQ,
+    "codebook-stages": functools.partial(CodebookVQ, stages=3),
+    "nnvq": functools.partial(NNVQ, hidden=6),
+    "nnvq-beam": functools.partial(NNVQ, hidden=6, beam=3, lookahead=4),
+    "nnvq-encoder": functools.partial(NNVQ, hidden=6, use_encoder=True),
+    "nnvq-feedforward": functools.partial(NNVQ, hidden=6, recurrent=False),
+    "predictive": functools.partial(PredictiveNNVQ, hidden=8),
+    "predictive-stages": functools.partial(PredictiveNNVQ, hidden=8, stages=3),
+    "predictive-beam": functools.partial(PredictiveNNVQ, hidden=8, stages=2, beam=3, lookahead=4),
+}
+
+
+def signal(rows, frames, dim=DIM, seed=0):
+    return gauss_markov(rows * frames, dim, seed=seed).reshape(rows, frames, dim)
+
+
+def quick_fit(model, data, steps=None, **options):
+    steps = steps or (500 if getattr(model, "use_encoder", False) else 100)
+    if not isinstance(model, CodebookVQ):
+        options = {"batch_size": 32, "window": 8, **options}
+    return model.fit(data, steps=steps, **options)
+
+
+@functools.cache
+def _fitted(kind):
+    return quick_fit(KINDS[kind](DIM, SIZE), signal(40, 50, seed=99))
+
+
+def fitted(kind):
+    return copy.deepcopy(_fitted(kind))
+
+
+def weights(model):
+    return {name: value.clone() for name, value in model.state_dict().items()}
+
+
+def same(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+
+
+def train_in_host(model, batches, optimizer=None):
+    optimizer = optimizer or torch.optim.Adam(model.parameters(), 1e-2)
+    model.train()
+    for x in batches:
+        loss = model(x).loss
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    return model.eval()

@@ -1,0 +1,74 @@
+import json
+import subprocess
+import sys
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from nnvq_torch import AnnealedOptimizer
+from tests.support import DIM, KINDS, quick_fit, signal
+
+
+def assert_ranks_agree(model):
+    mine = torch.cat([value.double().flatten() for value in model.state_dict().values()])
+    theirs = mine.clone()
+    dist.broadcast(theirs, 0)
+    assert torch.equal(mine, theirs)
+
+
+def train_under_ddp(kind, rank):
+    model = KINDS[kind](DIM, 32)
+    host = DistributedDataParallel(model, broadcast_buffers=False)
+    inner = torch.optim.Adam(host.parameters(), 1e-2)
+    optimizer = AnnealedOptimizer(inner, total_steps=12, temperature=1e-5)
+    revived = False
+    for step, x in enumerate(signal(12 * 16, 8, seed=rank).split(16)):
+        # The first batch is tiny and on one rank alone, so most codes must be revived.
+        mask = torch.full((16, 8), step > 0 and (step != 5 or rank == 0))
+        mask[0, :4] |= rank == 1 and step == 0
+        loss = host(x + rank, mask).loss
+        revived |= bool(((model.codewords.idle == 0) & (model.codewords.counts == 0)).any())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        assert_ranks_agree(model)
+    assert revived or "nnvq" in kind
+    if rank == 0:  # a collective in here would hang
+        model.eval()(x)
+        quick_fit(KINDS[kind](DIM, 4), x, 2)
+
+
+def on_each_rank(rank, store):
+    torch.set_num_threads(1)
+    torch.manual_seed(rank)
+    options = {"rank": rank, "world_size": 2, "timeout": timedelta(seconds=60)}
+    dist.init_process_group("gloo", f"file://{store}", **options)
+    for kind in ("codebook-stages", "nnvq", "predictive-stages"):
+        train_under_ddp(kind, rank)
+        model = KINDS[kind](DIM, 32)
+        assert_ranks_agree(quick_fit(model, signal(20, 60), 15, temperature=0.1, distributed=True))
+    dist.destroy_process_group()
+
+
+def test_two_ranks_keep_identical_weights(tmp_path):
+    worker = (
+        "import sys, tests.test_distributed as t; t.on_each_rank(int(sys.argv[1]), sys.argv[2])"
+    )
+    command = [sys.executable, "-c", worker]
+    ranks = [subprocess.Popen([*command, str(rank), tmp_path / "store"]) for rank in range(2)]
+    assert [rank.wait(200) for rank in ranks] == [0, 0]
+
+
+def test_torchrun_trains_one_run(tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    small = ["data.gauss_markov.train_vectors=9000", "data.gauss_markov.test_vectors=9000"]
+    job = ["train.py", "gauss_markov_causal", "train.steps=30", "train.batch_size=31", "device=cpu"]
+    result = subprocess.run(
+        [*torchrun, *job, *small, f"out={tmp_path}"], capture_output=True, text=True, timeout=200
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("PredictiveNNVQ") == 1
+    assert json.loads((tmp_path / "metrics.json").read_text())["snr_db"] > 11

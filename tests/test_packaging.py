@@ -1,0 +1,38 @@
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+import nnvq_torch
+
+_EXTRAS = "numba scipy matplotlib tensorboard pydantic yaml soundfile safetensors torch._dynamo"
+
+
+def python(*arguments, **options):
+    return subprocess.run(
+        [sys.executable, *arguments], capture_output=True, text=True, check=True, **options
+    ).stdout
+
+
+@pytest.mark.parametrize(
+    ("code", "unwanted"),
+    [
+        ("from nnvq_torch import CodebookVQ, NNVQ, PredictiveNNVQ, nearest", _EXTRAS),
+        ("from nnvq_torch.cli import main; main(['train', 'gauss_markov', 'sede=1'])", "torch"),
+    ],
+)
+def test_imports_stay_light(code, unwanted):
+    modules = python("-c", f"import sys; {code}; print(*sys.modules)").split()
+    assert not set(modules) & set(unwanted.split())
+
+
+def test_every_public_name_is_there_and_documented():
+    assert all(getattr(nnvq_torch, name).__doc__ for name in nnvq_torch.__all__)
+
+
+def test_the_wheel_carries_the_configs(tmp_path):
+    python("-m", "hatchling", "build", "--target=wheel", f"--directory={tmp_path}")
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    code = "from nnvq_torch.experiment.config import *; print(shipped_configs()['gauss_markov'])"
+    assert python("-c", code, cwd=tmp_path / "site").startswith(str(tmp_path.resolve()))
