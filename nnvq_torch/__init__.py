@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nnvq_torch.checkpoint import load, save
+    from nnvq_torch.data.gauss_markov import gauss_markov
+    from nnvq_torch.data.reader import read_sequences
     from nnvq_torch.errors import InputError
     from nnvq_torch.experiment.callbacks import ProgressBar, TensorBoard
     from nnvq_torch.export import export_onnx
@@ -30,8 +32,10 @@ __all__ = [
     "TensorBoard",
     "code_usage",
     "export_onnx",
+    "gauss_markov",
     "load",
     "nearest",
+    "read_sequences",
     "save",
     "snr_db",
 ]
@@ -39,6 +43,8 @@ __all__ = [
 # Names load on first use, so that the command line answers without importing torch.
 _MODULES = {
     "checkpoint": ("load", "save"),
+    "data.gauss_markov": ("gauss_markov",),
+    "data.reader": ("read_sequences",),
     "errors": ("InputError",),
     "experiment.callbacks": ("ProgressBar", "TensorBoard"),
     "export": ("export_onnx",),

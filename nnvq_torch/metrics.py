@@ -22,7 +22,7 @@ def decibels(signal: float, noise: float) -> float:
     """10 log10(signal / noise), within ±`MAX_SNR_DB`."""
     if noise == 0 or signal == 0:
         return MAX_SNR_DB if noise == 0 else -MAX_SNR_DB
-    return min(max(10 * math.log10(signal / noise), -MAX_SNR_DB), MAX_SNR_DB)
+    return min(max(10 * (math.log10(signal) - math.log10(noise)), -MAX_SNR_DB), MAX_SNR_DB)
 
 
 def snr_db(x: Tensor, x_hat: Tensor) -> float:

@@ -20,7 +20,7 @@ def assert_ranks_agree(model):
 
 def train_under_ddp(kind, rank):
     model = KINDS[kind](DIM, 32)
-    host = DistributedDataParallel(model, broadcast_buffers=False)
+    host = DistributedDataParallel(model, broadcast_buffers=kind == "nnvq")
     inner = torch.optim.Adam(host.parameters(), 1e-2)
     optimizer = AnnealedOptimizer(inner, total_steps=12, temperature=1e-5)
     revived = False

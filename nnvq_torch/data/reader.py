@@ -2,12 +2,14 @@
 
 from collections import Counter
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from nnvq_torch.data import audio, table
 from nnvq_torch.data.framing import Framing
@@ -17,6 +19,15 @@ from nnvq_torch.data.sequences import Sequences, check_values
 from nnvq_torch.errors import InputError
 
 _MAX_LOADED_BYTES = 1 << 28  # .npy files beyond this, in all, stay on disk
+
+
+def read_sequences(path: str | PathLike[str], **framing: Any) -> list[Tensor]:
+    """A file or folder as float32 `[T_i, dim]` tensors, read as the commands read it.
+
+    `framing` takes the keys of a config's `data` section, such as `group=4`.
+    """
+    data = Reader(Framing(**framing)).read(Path(path))
+    return [data.select([index]).padded(torch.empty(0))[0][0] for index in range(len(data))]
 
 
 class Reader:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -64,7 +65,11 @@ class Sequences:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    @property
+    @cached_property
+    def _ends(self) -> Ints:
+        return np.cumsum(self.lengths)
+
+    @cached_property
     def total(self) -> int:
         """The number of vectors."""
         return int(self.lengths.sum())
@@ -90,9 +95,8 @@ class Sequences:
 
     def locate(self, positions: Ints) -> tuple[Ints, Ints]:
         """The sequence and offset of vectors that are numbered through the whole set."""
-        ends = np.cumsum(self.lengths)
-        which = np.searchsorted(ends, positions, side="right")
-        return which, positions - ends[which] + self.lengths[which]
+        which = np.searchsorted(self._ends, positions, side="right")
+        return which, positions - self._ends[which] + self.lengths[which]
 
     def subset(self, vectors: int, length: int, rng: np.random.Generator) -> "Sequences":
         """About `vectors` vectors at most, as random pieces of at most `length`."""

@@ -90,9 +90,7 @@ def _generate(config: Config, test: bool) -> Sequences:
 def _split(config: Config, data: Sequences) -> tuple[Sequences, Sequences]:
     train, test = data.split(config.data.test_share, np.random.default_rng(config.seed))
     if test.total < 2:
-        raise InputError(
-            f"data.train has {data.total} vectors, too few to hold some out for a test"
-        )
+        raise InputError(f"data.train has {data.total} vectors, too few to hold out a test set")
     return train, test
 
 

@@ -10,6 +10,7 @@ from nnvq_torch.clustering.lloyd import Cells
 from nnvq_torch.clustering.residual import Design, search_stages
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import check_float
+from nnvq_torch.kernels.tracing import exporting
 from nnvq_torch.metrics import decibels, usage_of_counts
 from nnvq_torch.quantizers.base import Decoded, Quantizer, Search
 from nnvq_torch.quantizers.progress import Fitting, Snapshot
@@ -18,6 +19,7 @@ from nnvq_torch.seeding import generator
 
 _FIT_VECTORS = 1 << 18  # or 256 for each codeword, if that is more
 _FIT_ELEMENTS = 1 << 28
+_DECODE_ELEMENTS = 1 << 22
 _LLOYD_STEPS = 50
 
 
@@ -88,7 +90,10 @@ class CodebookVQ(Quantizer):
         return codes.unflatten(0, z.shape[:2]), state
 
     def _decode(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
-        return Decoded(self.codewords(codes).sum(-2), state, state.new_ones(()))
+        flat, rows = codes.flatten(0, 1), max(1, _DECODE_ELEMENTS // (self.stages * self.dim))
+        blocks = [flat] if exporting() else flat.split(rows)
+        output = torch.cat([self.codewords(block).sum(-2) for block in blocks])
+        return Decoded(output.unflatten(0, codes.shape[:2]), state, state.new_ones(()))
 
     def _initialise(self, x: Tensor, mask: Tensor, source: torch.Generator) -> None:
         self.units.reset(x[mask])

@@ -3,7 +3,7 @@
 import functools
 import math
 from abc import abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -39,6 +39,9 @@ _PIECE = 512  # the longest sequence used for those two
 _DECODE_FRAMES = 1 << 15  # decoded at once
 _BATCH_FRAMES = 2048
 _EPOCHS = 100
+_MIN_STEPS, _MAX_STEPS = 300, 6000
+_WORK_BUDGET = 2 * 10**12  # in distance terms: a few minutes of one core
+_FRAME_OVERHEAD = 20_000  # the cost of a frame's gradient, in the same terms
 _ROBUST_FROM = 8  # times the mean error
 
 
@@ -89,9 +92,13 @@ class NeuralQuantizer(Quantizer):
     def _decoder_parameters(self) -> list[nn.Parameter]:
         """The decoder's weights, without the codebook."""
 
+    @abstractmethod
+    def _path_work(self) -> int:
+        """About how many distance terms the search computes for each path and frame."""
+
+    @abstractmethod
     def _path_elements(self) -> int:
         """About how many numbers the search holds for each path."""
-        return self.codebook_size + self.state_size
 
     def _default_settings(self) -> FitSettings:
         """This model's own choices for `fit`."""
@@ -106,32 +113,32 @@ class NeuralQuantizer(Quantizer):
             return beam_search(step, z, mask, state, search.lookahead)
         blocks = [slice(first, first + rows) for first in range(0, len(z), rows)]
         found = [
-            beam_search(step, z[b], None if mask is None else mask[b], state[b], search.lookahead)
-            for b in blocks
+            beam_search(step, z[b], _part(mask, b), state[b], search.lookahead) for b in blocks
         ]
         return torch.cat([codes for codes, _ in found]), torch.cat([last for _, last in found])
 
     def _decode(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
         if exporting() or codes[..., 0].numel() <= _DECODE_FRAMES:
             return self._decode_block(codes, mask, state)
-        frames = max(1, _DECODE_FRAMES // len(codes))
-        outputs, gains = [], []
+        if len(codes) > _DECODE_FRAMES:
+            halves = slice(len(codes) // 2), slice(len(codes) // 2, None)
+            parts = [self._decode(codes[h], _part(mask, h), state[h]) for h in halves]
+            return _join(parts, 0, torch.cat([part.state for part in parts]))
+        frames, parts = _DECODE_FRAMES // len(codes), []
         for first in range(0, codes.shape[1], frames):
-            span = slice(first, first + frames)
-            block_mask = None if mask is None else mask[:, span]
-            output, state, gain = self._decode_block(codes[:, span], block_mask, state)
-            outputs.append(output)
-            if gain is not None and torch.is_grad_enabled():  # only training reads the gains
-                gains.append(gain)
-        return Decoded(torch.cat(outputs, 1), state, torch.cat(gains, 1) if gains else None)
+            span = np.s_[:, first : first + frames]
+            parts.append(self._decode_block(codes[span], _part(mask, span), state))
+            state = parts[-1].state
+        return _join(parts, 1, state)
 
     def _plan(self, data: Sequences, settings: FitSettings) -> Plan:
         chosen = self._default_settings().given() | settings.given()
         window = min(chosen.pop("window", 16), int(data.lengths.max()))
         batch_size = chosen.get("batch_size", _BATCH_FRAMES // window or 1)
-        steps = _EPOCHS * data.total // (batch_size * window)
+        work = chosen.get("beam", self.beam) * self._path_work() + _FRAME_OVERHEAD
+        steps = min(_EPOCHS * data.total, _WORK_BUDGET // work) // (batch_size * window)
         plan = Plan(
-            steps=min(max(steps, 300), self._affordable_steps()),
+            steps=min(max(steps, _MIN_STEPS), _MAX_STEPS),
             temperature=0.0,
             batch_size=batch_size,
             window=window,
@@ -141,10 +148,6 @@ class NeuralQuantizer(Quantizer):
             augment=1.0,
         )
         return plan._replace(**chosen)
-
-    def _affordable_steps(self) -> int:
-        """The most steps that `fit` takes unasked: a few minutes on two cores."""
-        return 8000
 
     @torch.no_grad()
     def _start(self, sample: Sequences, source: torch.Generator, ranks: Ranks) -> None:
@@ -194,6 +197,16 @@ class NeuralQuantizer(Quantizer):
             "perplexity": float(perplexity.mean()),
         }
         return Outcome(loss, decoded.state, metrics)
+
+
+def _part(mask: Tensor | None, index: Any) -> Tensor | None:
+    return None if mask is None else mask[index]
+
+
+def _join(parts: list[Decoded], axis: int, state: Tensor) -> Decoded:
+    gains = [part.gain for part in parts if part.gain is not None]
+    output = torch.cat([part.output for part in parts], axis)
+    return Decoded(output, state, torch.cat(gains, axis) if gains else None)
 
 
 @torch.no_grad()

@@ -29,7 +29,6 @@ from nnvq_torch.ranks import Ranks
 
 _MAX_FEEDBACK_GAIN = 0.995
 _GREEDY = Search(beam=1, lookahead=0, stages=1)
-_SHARPNESS = 16.0
 _ENCODER_SHARE = 0.2  # of the training steps
 
 
@@ -165,6 +164,9 @@ class NNVQ(NeuralQuantizer):
         output, state = self.decoder(self.codewords(codes)[..., 0, :], mask, state)
         return Decoded(output, state, None)
 
+    def _path_work(self) -> int:
+        return self.codebook_size * self.hidden * (self.dim + 8)
+
     def _path_elements(self) -> int:
         return self.codebook_size * (self.hidden + self.dim)
 
@@ -196,6 +198,7 @@ class NNVQ(NeuralQuantizer):
             validate=validate,
             is_sound=lambda: True,
             score_name="encoder_validation_snr_db",
+            prepare=self._align_codebook,
         )
         decoder = super()._phases(plan._replace(steps=plan.steps - steps), held_out, ranks)
         return [*decoder, encoder] if steps else decoder
@@ -218,13 +221,28 @@ class NNVQ(NeuralQuantizer):
     def _encoder_loss(
         self, z: Tensor, mask: Tensor, codes: Tensor, state: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Equation 5, the distance from the encoder's output to the search's codeword, less a soft
-        minimum of that to all codewords: only which one is nearest matters.
-        """
+        """Equation 5: the distance from the encoder's output to the search's codeword."""
         mapped, state = self.encoder(z, mask, state)
-        words = self.codewords.weight[0].detach().clone()
-        closeness = _SHARPNESS * (2 * mapped @ words.T - words.square().sum(1)) / self.dim
-        return masked_mean(-closeness.log_softmax(-1).gather(-1, codes)[..., 0], mask), state
+        target = self.codewords(codes)[..., 0, :].detach()
+        return masked_mean((mapped - target).square().mean(-1), mask), state
+
+    @torch.no_grad()
+    def _align_codebook(self) -> None:
+        """Change the codebook's coordinates so that its distances are those of the output.
+
+        The decoder's output stays the same, and eq. 3 becomes a good stand-in for eq. 4.
+        """
+        words = self.codewords.weight[0]
+        outputs, _ = self.decoder(
+            words[:, None], None, words.new_zeros(len(words), self.state_size)
+        )
+        c, y = ((v - v.mean(0)).cpu().double() for v in (words, outputs[:, 0]))
+        slope = torch.linalg.pinv(c) @ y
+        axes, sizes, _ = torch.linalg.svd(slope)
+        if self.learn_codebook and sizes[0] > 0:
+            sizes = sizes.clamp(min=0.05 * sizes[0]) / (c @ slope).square().mean().sqrt()
+            words.copy_(words @ (axes * sizes).to(words))
+            self.decoder.input.weight.copy_(self.decoder.input.weight @ (axes / sizes).to(words))
 
     def _decoder_parameters(self) -> list[nn.Parameter]:
         return list(self.decoder.parameters())

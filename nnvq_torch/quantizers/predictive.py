@@ -19,7 +19,7 @@ from nnvq_torch.ranks import Ranks
 _MEMORY_RANGE = 3.0
 _OUTPUT_RANGE = 4.0  # of the shift, and of the log of the scale
 _MAX_KEEP = 0.999
-_STAGE_BEAM = 4  # partial sums kept between stages even at beam 1, since that needs no look-ahead
+_STAGE_BEAM = 4  # partial sums kept between stages for each path; this needs no look-ahead
 
 
 def _soft_limit(values: Tensor, limit: float) -> Tensor:
@@ -121,8 +121,8 @@ class PredictiveNNVQ(NeuralQuantizer):
         extend = StageSearch(self.codewords.weight[: search.stages])
         update = self._memory_update(frames * search.beam)
         matrices = self.predictor.matrices.unbind()
-        width = max(search.beam, _STAGE_BEAM) if search.stages > 1 else search.beam
         kept = search.beam if search.lookahead else 1
+        width = max(search.beam, _STAGE_BEAM * kept) if search.stages > 1 else kept
 
         def step(x: Tensor, state: Tensor, cost: Tensor) -> tuple[Extensions, Tensor]:
             memory, *loops = state.split(self._state_sizes, -1)
@@ -158,6 +158,13 @@ class PredictiveNNVQ(NeuralQuantizer):
         parts = zip([memories.detach(), *loops], [memory, *starts], strict=True)
         state = torch.cat([last_present(values, start, mask) for values, start in parts], -1)
         return Decoded(output.transpose(0, 1), state, scale.detach().transpose(0, 1))
+
+    def _path_elements(self) -> int:
+        return _STAGE_BEAM * (self.codebook_size + self.dim) + self.state_size
+
+    def _path_work(self) -> int:
+        searches = 1 + _STAGE_BEAM * (self.stages - 1)
+        return self.dim * (self.codebook_size * searches + self.dim) + self.hidden**2
 
     def _decoder_parameters(self) -> list[nn.Parameter]:
         return [*self.cell.parameters(), *self.head.parameters()]

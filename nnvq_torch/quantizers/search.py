@@ -7,6 +7,8 @@ from torch import Tensor
 
 from nnvq_torch.kernels.paths import Extensions, follow
 
+_MAX_PIECES = 1024  # a tensor for each frame of a long stream would outweigh the stream
+
 
 class Step(Protocol):
     """One frame of a decoder, tried with every code on every path."""
@@ -29,8 +31,12 @@ def beam_search(
     last_state, state, cost = state, state[:, None], x.new_zeros((len(x), 1))
     undecided: list[Extensions] = []
     decided: list[Tensor] = []
-    for time, frame in enumerate(x.split(1, 1)):
-        paths, state = step(frame, state, cost)
+    joined: list[Tensor] = []
+    for time in range(x.shape[1]):
+        if len(decided) >= _MAX_PIECES:
+            joined.append(torch.cat(decided, 1))
+            decided.clear()
+        paths, state = step(x[:, time, None], state, cost)
         if mask is not None:
             last_state = torch.where(mask[:, time, None], state[:, 0], last_state)
         if paths.cost.shape[1] == 1:
@@ -49,7 +55,7 @@ def beam_search(
             cost[:, 1:].masked_fill_(~mask[:, time + 1, None], torch.inf)
     if undecided:
         decided.append(_decide(undecided, len(undecided))[0])
-    return torch.cat(decided, 1), state[:, 0] if mask is None else last_state
+    return torch.cat(joined + decided, 1), state[:, 0] if mask is None else last_state
 
 
 def _decide(history: list[Extensions], count: int) -> tuple[Tensor, Tensor]:

@@ -43,6 +43,7 @@ class Phase:
     validate: Callable[[], float]  # the best-scoring weights are kept
     is_sound: Callable[[], bool]  # weights that fail this are kept only if there are no others
     score_name: str
+    prepare: Callable[[], None] | None = None  # runs once, before the first step
 
 
 @dataclass
@@ -86,6 +87,8 @@ class _PhaseRun:
         self.done, self.best_score = 0, -math.inf
         self.best: dict[str, Tensor] = {}
         if snapshot is None:
+            if phase.prepare:
+                phase.prepare()
             self._validate()
         else:
             self._restore(snapshot)

@@ -7,6 +7,7 @@ from nnvq_torch.ranks import Ranks
 
 _OUTLIER = 30.0  # in standard deviations: one wild value must not set the scale for many batches
 _FARTHEST = 1e12  # in units: squared distances stay finite in float32
+_PROBE = 4096  # vectors that tell what is wild
 _TINY = 1e-30
 
 
@@ -32,9 +33,14 @@ class Units(nn.Module):
 
     @torch.no_grad()
     def reset(self, vectors: Tensor) -> None:
-        """Measure `[N, dim]` vectors."""
-        self.mean.copy_(vectors[0] + (vectors - vectors[0]).mean(0))
-        offsets = vectors - self.mean
+        """Measure `[N, dim]` vectors, with rare wild values cut back."""
+        probe = vectors[:: 1 + len(vectors) // _PROBE]
+        centre = probe.median(0).values
+        sizes = (probe - centre).abs().amax(1)
+        limit = _OUTLIER * float(sizes.kthvalue(len(sizes) - len(sizes) // 500).values)
+        offsets = (vectors - centre).clamp_(-limit or None, limit or torch.inf)
+        self.mean.copy_(centre + offsets.mean(0))
+        offsets -= offsets.mean(0)
         peak = offsets.abs().max().clamp(min=_TINY)  # the squares themselves could overflow
         spread = peak * (offsets / peak).square().mean().sqrt()
         self.spread.copy_(torch.where(spread > _TINY, spread, 1))

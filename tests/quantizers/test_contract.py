@@ -96,11 +96,14 @@ def test_no_code_depends_on_more_than_the_lookahead(model, lookahead, device):
         )
 
 
-def test_long_input_is_worked_on_in_blocks(model, x, monkeypatch):
+@pytest.mark.parametrize("frames", [2, 12])
+def test_long_input_is_worked_on_in_blocks(model, x, frames, monkeypatch):
     mask = torch.rand(3, 21, device=x.device) < 0.8
     codes = model.encode(x, mask)
     output = model.decode(codes)
-    monkeypatch.setattr("nnvq_torch.quantizers.neural._DECODE_FRAMES", 12)
+    monkeypatch.setattr("nnvq_torch.quantizers.neural._DECODE_FRAMES", frames)
+    monkeypatch.setattr("nnvq_torch.quantizers.codebook._DECODE_ELEMENTS", frames)
+    monkeypatch.setattr("nnvq_torch.quantizers.search._MAX_PIECES", frames)
     monkeypatch.setattr("nnvq_torch.quantizers.neural.block_elements", lambda device: 1)
     monkeypatch.setattr("nnvq_torch.clustering.residual.block_elements", lambda device: 1)
     assert torch.equal(model.encode(x, mask), codes)

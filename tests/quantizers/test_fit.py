@@ -21,6 +21,13 @@ def test_any_offset_and_scale_do_equally_well(kind, fresh, device):
     assert snr(fresh, (test + 1000) * 1e-12) == pytest.approx(plain, abs=0.6)
 
 
+@pytest.mark.parametrize("kind", ["codebook", "nnvq", "predictive"])
+def test_one_wild_value_does_not_spoil_the_model(kind):
+    train, test = signal(40, 50, seed=99), signal(20, 50)
+    train[3, 7, 1] = 1e9
+    assert snr(quick_fit(KINDS[kind](DIM, SIZE), train), test) > snr(fitted(kind), test) - 1
+
+
 def test_a_seed_repeats_by_itself(kind, fresh, device):
     data, other = signal(10, 30), KINDS[kind](DIM, SIZE).to(device)
     other(signal(2, 9).to(device))

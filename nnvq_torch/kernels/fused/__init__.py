@@ -6,7 +6,7 @@ import importlib.util
 import torch
 from torch import Tensor
 
-from nnvq_torch.kernels.tracing import compiling, exporting
+from nnvq_torch.kernels.tracing import exporting
 
 
 @functools.cache

@@ -7,12 +7,24 @@ from typing import Any
 import numba
 import torch
 
-kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
-threaded_kernel = numba.njit(cache=True, nogil=True, parallel=True)
 inlined = numba.njit(inline="always", error_model="numpy")
 
 _MIN_THREADED_WORK = 1 << 19  # multiply-adds; below this, waking threads costs more than it saves
 _pool = threading.Lock()  # Numba's fallback thread pool aborts if two threads enter it
+
+
+def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
+    """Compile on first use, and keep the result on disk."""
+    options = {"nogil": True, "error_model": "numpy", "parallel": parallel}
+    try:
+        return numba.njit(function, cache=True, **options)
+    except RuntimeError:  # a read-only system has nowhere to keep it
+        return numba.njit(function, **options)
+
+
+def threaded_kernel(function: Callable[..., Any]) -> Any:
+    """`kernel`, with `prange` loops shared among threads."""
+    return kernel(function, parallel=True)
 
 
 def launch(

@@ -1,0 +1,20 @@
+"""The real data sets, from a folder that holds speech/, ecg/, mocap/ and sift/."""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from nnvq_torch import read_sequences
+
+FRAMINGS = {
+    "speech": {"features": "log_mel", "sample_rate": 16000},
+    "ecg": {"group": 4},
+    "mocap": {},
+    "sift": {},
+}
+
+
+def load(folder: Path, name: str, split: str) -> list[Tensor]:
+    """The sequences of `split`, "train" or "test"."""
+    path = folder / name / split
+    return read_sequences(path if path.is_dir() else path.with_suffix(".npy"), **FRAMINGS[name])
