@@ -19,12 +19,13 @@ Job = tuple[str, int, dict[str, Any]]
 
 JOBS: list[Job] = [
     ("PredictiveNNVQ", 2, {}),
-    ("PredictiveNNVQ", 4, {}),
+    ("PredictiveNNVQ", 2, {"beam": 4}),
     ("CodebookVQ", 3, {}),
     ("ResidualVQ", 3, {}),
-    ("ResidualVQ", 3, {"commitment_weight": 0.25, "rotation_trick": False}),
-    ("ResidualVQ", 6, {}),
-    ("ResidualVQ", 6, {"commitment_weight": 0.25, "rotation_trick": False}),
+    ("ResidualVQ", 3, {"commitment_weight": 0.1, "rotation_trick": False}),
+    ("ResidualVQ", 3, {"commitment_weight": 0.02}),
+    ("ResidualVQ", 3, {"commitment_weight": 0.005}),
+    ("ResidualVQ", 2, {"commitment_weight": 0.02}),
 ]
 
 

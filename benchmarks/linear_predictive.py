@@ -29,7 +29,7 @@ class LinearPredictiveVQ:
 
         def step(frame: Tensor, state: Tensor, cost: Tensor) -> tuple[Extensions, Tensor]:
             target = frame - state @ self.matrix
-            paths = extend(target, torch.ones_like(target), cost, max(beam, _STAGE_BEAM))
+            paths = extend(target, torch.ones_like(target), cost, beam * _STAGE_BEAM)
             paths = Extensions(*(part[:, :beam] for part in paths))
             return paths, self._advance(follow(state, paths.parent), paths.codes)
 

@@ -15,7 +15,7 @@ from nnvq_torch.data.gauss_markov import block_bound_db, shannon_lower_bound_db
 SEEDS = range(5)
 BITS = (1, 2, 3, 4)
 STEPS = 1500
-NNVQ_TEMPERATURE, LBG_TEMPERATURE = 0.1, 1.0
+NNVQ_TEMPERATURE, LBG_TEMPERATURE = 0.3, 1.0
 STREAM = 2000  # vectors in each test stream
 
 PAPER_TABLE_1 = {
@@ -26,7 +26,7 @@ PAPER_TABLE_1 = {
     "SA FNNVQ": (3.93, 6.93, 9.07, 10.16),
     "SA RNNVQ": (4.64, 7.66, 9.99, 11.26),
 }
-PAPER_TABLE_2 = {  # test SNR: feed-forward then recurrent, each with a fixed then a trained codebook
+PAPER_TABLE_2 = {  # test SNR, in the order of `table_2_jobs`
     1: (8.40, 8.53, 9.06, 9.21),
     2: (10.17, 10.54, 11.40, 11.64),
     4: (10.17, 10.52, 11.40, 11.65),
@@ -56,7 +56,7 @@ def fit(job: Job) -> Quantizer:
     shape = {"hidden": job.hidden, "recurrent": job.kind == "RNNVQ"}
     model = NNVQ(job.dim, size, learn_codebook=job.learn_codebook, **shape)
     temperature = job.annealed * NNVQ_TEMPERATURE
-    return model.fit(train, job.seed, steps=STEPS, augment=0, temperature=temperature)
+    return model.fit(train, job.seed, steps=STEPS, window=16, augment=0, temperature=temperature)
 
 
 def fresh_data(job: Job, vectors: int = 400_000) -> torch.Tensor:
@@ -145,7 +145,7 @@ def report_figure_4(snr: dict[Job, float], path: Path) -> None:
 
 def costs(dim: int) -> list[list[Any]]:
     """The paper's claim that the networks store less and encode faster than LBG."""
-    job = Job("RNNVQ", dim, hidden=dim, learn_codebook=False, dim=dim)
+    job = Job("RNNVQ", dim, hidden=dim, dim=dim)
     nnvq, lbg, x = fit(job), fit(job._replace(kind="LBG")), fresh_data(job)
     assert isinstance(nnvq, NNVQ)
     words = 2**dim * dim

@@ -20,7 +20,7 @@ print(seconds)
 
 
 def choose_faiss_blas() -> str:
-    """Point faiss's bundled OpenBLAS at its fastest correct kernels. Call before importing faiss."""
+    """Give faiss's OpenBLAS its fastest correct kernels. Call this before importing faiss."""
     os.environ.pop("OPENBLAS_L2_SIZE", None)
     timings = {}
     for core in ("", "Haswell", "SkylakeX"):

@@ -16,7 +16,7 @@ from benchmarks.common import print_table, run_jobs
 from nnvq_torch import CodebookVQ, PredictiveNNVQ, save, snr_db
 from nnvq_torch.data.sequences import Sequences
 
-BEAM = 64
+BEAM = 32
 PEER_STAGES = [1, 2, 4, 8]
 OUR_STAGES = {"speech": [1, 2, 4], "ecg": [1, 2], "mocap": [1, 2], "sift": [1, 2, 4]}
 CURVES = {

@@ -40,7 +40,7 @@ def one_frame(model: Quantizer, rivals: list[Any], test: Tensor, mean: Tensor) -
 
 
 def rough_stream(folder: Path, models: Path, data: str) -> list[Any]:
-    """One unbroken stream in which each episode opens with silence, a jump, overload or outliers."""
+    """One unbroken stream whose episodes open with silence, a jump, overload or outliers."""
     model = load(models / f"{data}-8-bits.safetensors")
     test = torch.cat(datasets.load(folder, data, "test"))
     clean = test[torch.arange(1_000_000) % len(test)].view(-1, _EPISODE, model.dim)

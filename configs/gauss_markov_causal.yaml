@@ -12,6 +12,7 @@ model:
 train:
   steps: 12000
   batch_size: 512
+  window: 16
   learning_rate: 0.01
   temperature: 0.02
   augment: 0

@@ -12,5 +12,6 @@ model:
   learn_codebook: true
 train:
   steps: 3000
-  temperature: 0.1
+  window: 16
+  temperature: 0.3
   augment: 0

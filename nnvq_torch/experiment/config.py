@@ -93,6 +93,7 @@ class Model(_Section):
     use_encoder: bool | None = None
     stage_dropout: Share | None = None
     commitment: Annotated[float, Field(ge=0)] | None = None
+    rate_penalty: Annotated[float, Field(ge=0)] | None = None
 
 
 class Config(_Section):

@@ -31,6 +31,7 @@ MAX_DIM = 1 << 14
 MAX_STAGES = 256
 MAX_BEAM = 1 << 12
 MAX_CODEBOOK_ELEMENTS = 1 << 30
+COMMITMENT, RATE_PENALTY = 0.01, 0.02
 SETTLED_BATCHES = 1000  # after this many, the running statistics move at their slowest
 
 
@@ -64,6 +65,11 @@ class Quantizer(nn.Module, ABC):
     Unordered vectors are `[N, 1, dim]`. The code -1 means absent, and a frame whose first code is
     absent decodes to zeros. Set `sync_ranks` to False if, in a distributed job, only some ranks
     call this module in training mode.
+
+    The loss of `forward` trains this module, and also pulls on the input in two ways: toward its
+    quantized value, by `commitment`, and toward what could be predicted of it, by `rate_penalty`.
+    The second keeps a host's latents bounded without, as a strong commitment does, starving their
+    weaker dimensions.
     """
 
     state_size = 0
@@ -83,6 +89,7 @@ class Quantizer(nn.Module, ABC):
         stages: int,
         beam: int,
         commitment: float,
+        rate_penalty: float,
         learn_codebook: bool = True,
     ) -> None:
         super().__init__()
@@ -91,6 +98,7 @@ class Quantizer(nn.Module, ABC):
         self.stages = check_int("stages", stages, 1, MAX_STAGES)
         self.beam = check_int("beam", beam, 1, MAX_BEAM)
         self.commitment = check_float("commitment", commitment)
+        self.rate_penalty = check_float("rate_penalty", rate_penalty)
         shape = self.stages, self.codebook_size, self.dim
         elements = self.stages * self.codebook_size * self.dim
         check_int("stages * codebook_size * dim", elements, 1, MAX_CODEBOOK_ELEMENTS)
@@ -254,6 +262,13 @@ class Quantizer(nn.Module, ABC):
         """The loss that trains this module's own weights."""
         return masked_mean((decoded.output - z).square().mean(-1), mask)
 
+    def _unpredicted(self, offsets: Tensor) -> Tensor:
+        """What is left to code of `[rows, T, dim]` offsets from the mean."""
+        return offsets
+
+    def _attributes(self, names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in f"{names} commitment rate_penalty".split()}
+
     def _encode(
         self, x: Tensor, mask: Tensor | None, state: Tensor | None, search: Search
     ) -> tuple[Tensor, Tensor]:
@@ -274,13 +289,15 @@ class Quantizer(nn.Module, ABC):
             loss = self._forward(x.new_zeros((1, self.dim)), x.new_zeros(1)).loss
             codes = x.new_empty((*x.shape[:-1], self.stages), dtype=torch.int64)
             return Quantized(x.to(self._output_like.dtype), codes, loss)
+        packed = layout.pack(x)
         with self._full_precision():
-            codes, output, loss = self._learn(layout.pack(x.detach()), layout.mask)
-            quantized = layout.unpack(self.units.restore(output), 0)
-        frames = layout.rows * layout.frames if layout.mask is None else layout.mask.sum().clamp(1)
-        loss = loss + self.commitment * (x - quantized).square().sum() / (frames * self.dim)
-        quantized = (quantized + (x - x.detach())).to(self._output_like.dtype)
-        return Quantized(quantized, layout.unpack(codes, ABSENT), loss)
+            codes, output, loss = self._learn(packed.detach(), layout.mask)
+            output = self.units.restore(output)
+            pull = self.commitment * (packed - output).square()
+            pull = pull + self.rate_penalty * self._unpredicted(packed - self.units.mean).square()
+        quantized = layout.unpack(output, 0) + (x - x.detach())
+        loss = loss + masked_mean(pull.mean(-1), layout.mask)
+        return Quantized(quantized.to(self._output_like.dtype), layout.unpack(codes, ABSENT), loss)
 
     def _learn(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """Codes, detached output and this module's own loss, adapting to `x` if in training."""
@@ -366,8 +383,10 @@ class Quantizer(nn.Module, ABC):
         return super()._apply(at_least_float32, recurse)
 
 
-def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:
     """The mean of `values` where `mask` is true; zero if it never is."""
+    if mask is None:
+        return values.mean()
     return torch.where(mask, values, 0).sum() / mask.sum().clamp(min=1)
 
 

@@ -12,7 +12,7 @@ from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import check_float
 from nnvq_torch.kernels.tracing import exporting
 from nnvq_torch.metrics import decibels, usage_of_counts
-from nnvq_torch.quantizers.base import Decoded, Quantizer, Search
+from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY, Decoded, Quantizer, Search
 from nnvq_torch.quantizers.progress import Fitting, Snapshot
 from nnvq_torch.quantizers.settings import FitSettings
 from nnvq_torch.seeding import generator
@@ -27,8 +27,8 @@ class CodebookVQ(Quantizer):
     """Codes each vector alone, as the sum of one codeword from each of `stages` codebooks.
 
     `beam` is how many partial sums the search keeps between stages; nothing looks ahead.
-    `stage_dropout` is how often a training `forward` uses only some of the stages, and `commitment`
-    weighs the part of its loss that pulls the input toward its quantized value.
+    `stage_dropout` is how often a training `forward` uses only some of the stages. See
+    `Quantizer` for `commitment` and `rate_penalty`.
 
     `fit` is LBG. Its `steps` bounds the Lloyd steps of each stage, and `temperature=1` anneals.
     """
@@ -43,15 +43,23 @@ class CodebookVQ(Quantizer):
         stages: int = 1,
         beam: int = 8,
         stage_dropout: float = 0.0,
-        commitment: float = 0.25,
+        commitment: float = COMMITMENT,
+        rate_penalty: float = RATE_PENALTY,
     ) -> None:
-        super().__init__(dim, codebook_size, stages=stages, beam=beam, commitment=commitment)
+        super().__init__(
+            dim,
+            codebook_size,
+            stages=stages,
+            beam=beam,
+            commitment=commitment,
+            rate_penalty=rate_penalty,
+        )
         self.stage_dropout = check_float("stage_dropout", stage_dropout, 0, 1)
         self.codewords.draw(None)
 
     def arguments(self) -> dict[str, Any]:
-        names = "dim codebook_size stages beam stage_dropout commitment"
-        return {name: getattr(self, name) for name in names.split()}
+        names = "dim codebook_size stages beam stage_dropout"
+        return self._attributes(names)
 
     @property
     def codebooks(self) -> Tensor:

@@ -42,7 +42,7 @@ _EPOCHS = 100
 _MIN_STEPS, _MAX_STEPS = 300, 6000
 _WORK_BUDGET = 2 * 10**12  # in distance terms: a few minutes of one core
 _FRAME_OVERHEAD = 20_000  # the cost of a frame's gradient, in the same terms
-_ROBUST_FROM = 8  # times the mean error
+_ROBUST_FROM = 4  # times the mean error
 
 
 class Plan(NamedTuple):
@@ -100,6 +100,10 @@ class NeuralQuantizer(Quantizer):
     def _path_elements(self) -> int:
         """About how many numbers the search holds for each path."""
 
+    def _emphasis(self, search: Search) -> Tensor | float:
+        """Weights on each dimension's error, in this search and in training with it."""
+        return 1.0
+
     def _default_settings(self) -> FitSettings:
         """This model's own choices for `fit`."""
         return FitSettings()
@@ -133,7 +137,7 @@ class NeuralQuantizer(Quantizer):
 
     def _plan(self, data: Sequences, settings: FitSettings) -> Plan:
         chosen = self._default_settings().given() | settings.given()
-        window = min(chosen.pop("window", 16), int(data.lengths.max()))
+        window = min(chosen.pop("window", 32), int(data.lengths.max()))
         batch_size = chosen.get("batch_size", _BATCH_FRAMES // window or 1)
         work = chosen.get("beam", self.beam) * self._path_work() + _FRAME_OVERHEAD
         steps = min(_EPOCHS * data.total, _WORK_BUDGET // work) // (batch_size * window)
@@ -182,13 +186,15 @@ class NeuralQuantizer(Quantizer):
         codes, decoded = self._quantize(z, None if mask.all() else mask, state, search)
         usual = mask & ~batch.shocked[:, None]
         self._tend_codewords(z, usual, codes, decoded, source, ranks, follow=False)
-        errors = (decoded.output - z).square().mean(-1)
-        typical = masked_mean(errors.detach(), usual if usual.any() else mask).clamp(min=1e-10)
-        # Squared error that turns to absolute error for rare large ones, which are mostly noise.
-        losses = 2 * _ROBUST_FROM * ((1 + errors / (_ROBUST_FROM * typical)).sqrt() - 1)
-        # However badly a shocked frame is coded, it pulls no harder than a usual one.
-        damping = (1 + 4 * errors.detach() / typical).rsqrt()
-        loss = masked_mean(torch.where(usual, losses, losses * damping), mask)
+        errors = decoded.output - z
+        counted = usual if usual.any() else mask
+        typical = masked_mean(errors.detach().square().mean(-1), counted).clamp(min=1e-10)
+        relative = (errors * self._emphasis(search)).square().mean(-1) / typical
+        # Rare large errors are mostly noise, so past a point a frame pulls no harder. Shocked
+        # frames, however badly coded, pull less still.
+        size = relative.detach()
+        weights = torch.where(usual, (size / _ROBUST_FROM).clamp(min=1).rsqrt(), 1 / (1 + size))
+        loss = masked_mean(weights * relative, mask)
         used, perplexity = self.usage()
         metrics = {
             "loss": float(typical),

@@ -11,7 +11,7 @@ from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import check_int
 from nnvq_torch.kernels.nearest import nearest
 from nnvq_torch.kernels.paths import Extensions, cheapest, follow
-from nnvq_torch.quantizers.base import Decoded, Search, masked_mean
+from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY, Decoded, Search, masked_mean
 from nnvq_torch.quantizers.neural import (
     MAX_HIDDEN,
     NeuralQuantizer,
@@ -85,7 +85,7 @@ class NNVQ(NeuralQuantizer):
     By default the code is the one whose decoded output is nearest (eq. 4), keeping `beam` paths
     for up to `lookahead` frames. With `use_encoder=True`, which can also be set after training, it
     is the codeword nearest to the encoder's output (eq. 3). `learn_codebook=False` leaves the
-    codebook as drawn. `commitment` weighs the pull on the input in the loss of `forward`.
+    codebook as drawn. See `Quantizer` for `commitment` and `rate_penalty`.
     """
 
     def __init__(
@@ -99,7 +99,8 @@ class NNVQ(NeuralQuantizer):
         use_encoder: bool = False,
         beam: int = 1,
         lookahead: int = 32,
-        commitment: float = 0.25,
+        commitment: float = COMMITMENT,
+        rate_penalty: float = RATE_PENALTY,
     ) -> None:
         super().__init__(
             dim,
@@ -107,6 +108,7 @@ class NNVQ(NeuralQuantizer):
             stages=1,
             beam=beam,
             commitment=commitment,
+            rate_penalty=rate_penalty,
             learn_codebook=learn_codebook,
         )
         hidden = max(16, min(2 * self.dim, 256), self.dim) if hidden is None else hidden
@@ -121,7 +123,7 @@ class NNVQ(NeuralQuantizer):
 
     def arguments(self) -> dict[str, Any]:
         names = "dim codebook_size hidden recurrent learn_codebook use_encoder beam lookahead"
-        return {name: getattr(self, name) for name in [*names.split(), "commitment"]}
+        return self._attributes(names)
 
     def search_settings(
         self, beam: int | None = None, lookahead: int | None = None, stages: int | None = None

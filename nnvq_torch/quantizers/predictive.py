@@ -10,7 +10,7 @@ from nnvq_torch.errors import check_float, check_int
 from nnvq_torch.kernels.paths import Extensions, StageSearch, follow
 from nnvq_torch.kernels.scan import gated_scan, matrix_scan, previous
 from nnvq_torch.kernels.tracing import exporting
-from nnvq_torch.quantizers.base import Decoded, Search
+from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY, Decoded, Search
 from nnvq_torch.quantizers.neural import MAX_HIDDEN, NeuralQuantizer, draw_linear, last_present
 from nnvq_torch.quantizers.predictor import LinearPredictor
 from nnvq_torch.quantizers.search import Step
@@ -54,8 +54,8 @@ class PredictiveNNVQ(NeuralQuantizer):
     diverge, forgets any difference in rounding, and runs in parallel over time.
 
     `beam` and `lookahead` are the defaults of `encode` and `forward`; at beam 1 nothing looks
-    ahead. `stage_dropout` is how often a training `forward` uses only some of the stages, and
-    `commitment` weighs the part of its loss that pulls the input toward its quantized value.
+    ahead. `stage_dropout` is how often a training `forward` uses only some of the stages. See
+    `Quantizer` for `commitment` and `rate_penalty`.
     """
 
     def __init__(
@@ -68,9 +68,17 @@ class PredictiveNNVQ(NeuralQuantizer):
         beam: int = 1,
         lookahead: int = 32,
         stage_dropout: float = 0.0,
-        commitment: float = 0.25,
+        commitment: float = COMMITMENT,
+        rate_penalty: float = RATE_PENALTY,
     ) -> None:
-        super().__init__(dim, codebook_size, stages=stages, beam=beam, commitment=commitment)
+        super().__init__(
+            dim,
+            codebook_size,
+            stages=stages,
+            beam=beam,
+            commitment=commitment,
+            rate_penalty=rate_penalty,
+        )
         self.hidden = check_int("hidden", hidden, 1, MAX_HIDDEN)
         self.lookahead = check_int("lookahead", lookahead, 0)
         self.stage_dropout = check_float("stage_dropout", stage_dropout, 0, 1)
@@ -82,8 +90,8 @@ class PredictiveNNVQ(NeuralQuantizer):
         self._draw_weights(None)
 
     def arguments(self) -> dict[str, Any]:
-        names = "dim codebook_size stages hidden beam lookahead stage_dropout commitment"
-        return {name: getattr(self, name) for name in names.split()}
+        names = "dim codebook_size stages hidden beam lookahead stage_dropout"
+        return self._attributes(names)
 
     def _predict(self, memory: Tensor) -> tuple[Tensor, Tensor]:
         """The shift and scale, each `[..., dim]`, that `memory` gives the codebook."""
@@ -117,6 +125,14 @@ class PredictiveNNVQ(NeuralQuantizer):
         first = torch.addcmul(shift, scale, words[..., 0, :])
         return [first, scale * words[..., 1:, :].sum(-2)] if self.stages > 1 else [first]
 
+    def _emphasis(self, search: Search) -> Tensor | float:
+        # A search that looks ahead sees for itself what an error will cost later.
+        return 1.0 if search.lookahead else self.predictor.emphasis
+
+    def _unpredicted(self, offsets: Tensor) -> Tensor:
+        carried = offsets[:, :-1] @ self.predictor.matrices[0].clone()
+        return offsets - nn.functional.pad(carried, (0, 0, 1, 0))
+
     def _stepper(self, search: Search, frames: int) -> Step:
         extend = StageSearch(self.codewords.weight[: search.stages])
         update = self._memory_update(frames * search.beam)
@@ -124,11 +140,13 @@ class PredictiveNNVQ(NeuralQuantizer):
         kept = search.beam if search.lookahead else 1
         width = max(search.beam, _STAGE_BEAM * kept) if search.stages > 1 else kept
 
+        emphasis = self._emphasis(search)
+
         def step(x: Tensor, state: Tensor, cost: Tensor) -> tuple[Extensions, Tensor]:
             memory, *loops = state.split(self._state_sizes, -1)
             shift, scale = self._predict(memory)
             loops = [loop @ matrix for loop, matrix in zip(loops, matrices, strict=False)]
-            paths = extend(x - sum(loops, shift), scale, cost, width)
+            paths = extend(emphasis * (x - sum(loops, shift)), emphasis * scale, cost, width)
             if width > kept:
                 paths = Extensions(*(part[:, :kept] for part in paths))
             if state.shape[1] > 1:

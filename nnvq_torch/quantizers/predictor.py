@@ -12,17 +12,20 @@ _MAX_POLE = 0.995
 # Later stages fade faster. The first stage then takes over what they leave, so a stream that is
 # cut to fewer stages after encoding keeps a bounded error instead of drifting.
 _MAX_LATER_POLE = 0.85
+_CARRY, _MAX_CARRY = 0.15, 1.5  # the share of a carried error that the next frame fails to remove
 _MIN_INNOVATION = 1e-2
 
 
 class LinearPredictor(nn.Module):
     """Matrices that carry one output to the next, and the size of what they cannot predict.
 
-    `matrices[0]` serves the first stage and `matrices[1]` the later ones.
+    `matrices[0]` serves the first stage and `matrices[1]` the later ones. `emphasis`, `[dim]`,
+    weighs each dimension's error by how much of it is carried into the next frame.
     """
 
     matrices: Tensor
     innovation: Tensor
+    emphasis: Tensor
     moments: Tensor
     pairs: Tensor
 
@@ -30,6 +33,7 @@ class LinearPredictor(nn.Module):
         super().__init__()
         self.register_buffer("matrices", torch.zeros(2, dim, dim))
         self.register_buffer("innovation", torch.ones(()))
+        self.register_buffer("emphasis", torch.ones(dim))
         self.register_buffer("moments", torch.zeros(3, dim, dim))  # before², before·after, after²
         self.register_buffer("pairs", torch.zeros(()))  # how many the moments rest on
 
@@ -56,6 +60,7 @@ class LinearPredictor(nn.Module):
         if pairs <= 4 * dim or before.trace() <= 0:
             self.matrices.zero_()
             self.innovation.fill_(1)
+            self.emphasis.fill_(1)
             return
         covariance = (before + after) / 2
         floor = _MIN_INNOVATION**2 * covariance.trace() / dim * torch.eye(dim)
@@ -71,6 +76,7 @@ class LinearPredictor(nn.Module):
         )
         share = _error(first, before, cross, after) / covariance.trace()
         self.matrices.copy_(torch.stack([first, later]))
+        self.emphasis.copy_((1 + _CARRY * first.square().sum(1)).clamp(max=_MAX_CARRY).sqrt())
         self.innovation.copy_(share.sqrt().clamp(_MIN_INNOVATION, 1))
 
 

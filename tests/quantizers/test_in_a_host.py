@@ -16,12 +16,20 @@ def batches(count, device, rows=16, frames=16):
 
 @pytest.mark.parametrize("mode", ["train", "eval", "frozen"])
 def test_gradients_pass_straight_through_and_the_loss_pulls_the_input(model, x, mode):
-    model.train(mode != "eval").freeze(mode == "frozen")
+    model.train(mode != "eval").freeze(mode == "frozen").rate_penalty = 0
     quantized, _, loss = model(x.requires_grad_())
     upstream = torch.randn_like(x)
     assert torch.equal(torch.autograd.grad(quantized, x, upstream)[0], upstream)
     pull = 2 * model.commitment * (x - quantized) / x.numel()
     torch.testing.assert_close(torch.autograd.grad(loss, x)[0], pull)
+
+
+def test_the_rate_penalty_is_on_what_cannot_be_predicted(kind, model, x):
+    model.rate_penalty = 0
+    without = model(x).loss
+    model.rate_penalty = 1
+    share = float((model(x).loss - without).detach() / (x - model.units.mean).square().mean())
+    assert share == (pytest.approx(0.45, abs=0.2) if "predictive" in kind else pytest.approx(1))
 
 
 def test_the_loss_reaches_every_weight_and_stage(model, x):
