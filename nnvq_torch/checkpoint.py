@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.errors import InputError
+from nnvq_torch.kernels.nearest import search_dtype
 from nnvq_torch.quantizers.base import Quantizer
 from nnvq_torch.quantizers.codebook import CodebookVQ
 from nnvq_torch.quantizers.nnvq import NNVQ
@@ -52,7 +53,7 @@ def _build(header: dict[str, Any], tensors: dict[str, Tensor]) -> Quantizer:
     # On the meta device, arguments that claim huge sizes allocate nothing.
     with torch.device("meta"):
         model = CLASSES[header["class"]](**header["arguments"])
-    dtype = torch.float64 if tensors["units.mean"].dtype == torch.float64 else torch.float32
+    dtype = search_dtype(*(tensor.dtype for tensor in tensors.values()))
     expected = model.to(dtype).state_dict()
     for name in sorted(expected.keys() | tensors.keys()):
         wanted, found = (_describe(source.get(name)) for source in (expected, tensors))

@@ -26,7 +26,7 @@ def figures(model: Quantizer, sample: Tensor) -> dict[str, Figure]:
     x, x_hat = (part.float().cpu().reshape(-1, channels) for part in (sample, model.decode(codes)))
     return {
         "reconstruction": _reconstruction(x, x_hat),
-        "codebook": _codebook(model.codewords.weight[0].detach().float().cpu()),
+        "codebook": _codebook(model.first_codebook().float().cpu()),
         "usage": _usage(code_counts(codes, model.codebook_size).cpu()),
     }
 

@@ -12,27 +12,16 @@ from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import InputError, check_float, check_int
 from nnvq_torch.kernels.nearest import MAX_CODEBOOK_SIZE
-from nnvq_torch.kernels.tracing import compiling, exporting
-from nnvq_torch.metrics import CodeUsage
-from nnvq_torch.quantizers.codewords import Codewords
-from nnvq_torch.quantizers.frames import (
-    ABSENT,
-    check_codes,
-    check_input,
-    with_stages,
-)
+from nnvq_torch.kernels.tracing import compiling
+from nnvq_torch.quantizers.frames import ABSENT, check_codes, check_input, with_stages
 from nnvq_torch.quantizers.progress import Callbacks, Checkpoints, Fitting
 from nnvq_torch.quantizers.settings import FitSettings
-from nnvq_torch.quantizers.units import Units
 from nnvq_torch.ranks import Ranks
-from nnvq_torch.seeding import generator
 
-MAX_DIM = 1 << 14
+MAX_DIM = 1 << 13
 MAX_STAGES = 256
 MAX_BEAM = 1 << 12
-MAX_CODEBOOK_ELEMENTS = 1 << 30
 COMMITMENT, RATE_PENALTY = 0.01, 0.02
-SETTLED_BATCHES = 1000  # after this many, the running statistics move at their slowest
 
 
 class Quantized(NamedTuple):
@@ -63,8 +52,7 @@ class Quantizer(nn.Module, ABC):
     """Maps sequences `[..., T, dim]` to integer codes `[..., T, stages]` and back.
 
     Unordered vectors are `[N, 1, dim]`. The code -1 means absent, and a frame whose first code is
-    absent decodes to zeros. Set `sync_ranks` to False if, in a distributed job, only some ranks
-    call this module in training mode.
+    absent decodes to zeros.
 
     The loss of `forward` trains this module, and also pulls on the input in two ways: toward its
     quantized value, by `commitment`, and toward what could be predicted of it, by `rate_penalty`.
@@ -74,11 +62,8 @@ class Quantizer(nn.Module, ABC):
 
     state_size = 0
     lookahead = 0
-    stage_dropout = 0.0
-    sync_ranks = True
     fit_options: tuple[str, ...] | None = None  # the settings that `fit` takes; None is all
     framing = Framing()  # how the commands turn files into this model's vectors
-    batches_seen: Tensor
     _output_like: Tensor
 
     def __init__(
@@ -90,7 +75,6 @@ class Quantizer(nn.Module, ABC):
         beam: int,
         commitment: float,
         rate_penalty: float,
-        learn_codebook: bool = True,
     ) -> None:
         super().__init__()
         self.dim = check_int("dim", dim, 1, MAX_DIM)
@@ -99,12 +83,6 @@ class Quantizer(nn.Module, ABC):
         self.beam = check_int("beam", beam, 1, MAX_BEAM)
         self.commitment = check_float("commitment", commitment)
         self.rate_penalty = check_float("rate_penalty", rate_penalty)
-        shape = self.stages, self.codebook_size, self.dim
-        elements = self.stages * self.codebook_size * self.dim
-        check_int("stages * codebook_size * dim", elements, 1, MAX_CODEBOOK_ELEMENTS)
-        self.units = Units(self.dim)
-        self.codewords = Codewords(*shape, learnable=learn_codebook)
-        self.register_buffer("batches_seen", torch.zeros((), dtype=torch.int64))
         self.register_buffer("_output_like", torch.empty(0, device="cpu"), persistent=False)
 
     def fit(
@@ -130,7 +108,6 @@ class Quantizer(nn.Module, ABC):
         data = Sequences.of(data, self.dim)
         with torch.inference_mode(False), torch.no_grad(), self._full_precision():
             self.eval()._fit(data, chosen, fitting)
-            self.batches_seen.fill_(SETTLED_BATCHES)
         return self
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Quantized:
@@ -190,7 +167,7 @@ class Quantizer(nn.Module, ABC):
                 output = state.new_empty((layout.rows, layout.frames, self.dim))
             else:
                 output, state, _ = self._decode(layout.pack(codes), layout.mask, state)
-            output = layout.unpack(self.units.restore(output), 0)
+            output = layout.unpack(self._restore(output), 0)
         return output.to(self._output_like.dtype), layout.unpack_state(state)
 
     def reset_state(self, state: Tensor, rows: Any) -> Tensor:
@@ -204,18 +181,18 @@ class Quantizer(nn.Module, ABC):
         return self.requires_grad_(not frozen)
 
     @property
+    @abstractmethod
     def frozen(self) -> bool:
-        """Whether no weight requires a gradient, after `freeze` or `requires_grad_(False)`."""
-        return not any(parameter.requires_grad for parameter in self.parameters())
-
-    def usage(self) -> CodeUsage:
-        """Share of codewords in use, and perplexity, each `[stages]`, in recent training."""
-        return self.codewords.usage()
+        """Whether learning is off, after `freeze` or `requires_grad_(False)`."""
 
     @property
+    @abstractmethod
     def like(self) -> Tensor:
-        """A tensor with the device and dtype in which the model computes."""
-        return self.units.mean
+        """The training data's mean, `[dim]`, in the device and dtype in which the model computes."""
+
+    @abstractmethod
+    def first_codebook(self) -> Tensor:
+        """The first stage's codewords, `[codebook_size, dim]`, in the model's own units."""
 
     def search_settings(
         self, beam: int | None = None, lookahead: int | None = None, stages: int | None = None
@@ -251,16 +228,16 @@ class Quantizer(nn.Module, ABC):
         """Decode `[rows, T, stages]`; gradients reach the weights."""
 
     @abstractmethod
-    def _initialise(self, x: Tensor, mask: Tensor, source: torch.Generator) -> None:
-        """Set the weights that depend on the data from a first batch, `[rows, T, dim]`."""
+    def _learn(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Codes, detached output and this module's own loss, adapting to `x` if in training."""
 
-    def _track(self, x: Tensor, mask: Tensor, rate: float, ranks: Ranks) -> None:
-        """Move the running statistics a share `rate` toward this batch."""
-        self.units.update(x[mask], rate, ranks)
+    def _normalise(self, x: Tensor) -> Tensor:
+        """From the input's units to the model's."""
+        return x
 
-    def _loss(self, z: Tensor, mask: Tensor, codes: Tensor, decoded: Decoded) -> Tensor:
-        """The loss that trains this module's own weights."""
-        return masked_mean((decoded.output - z).square().mean(-1), mask)
+    def _restore(self, output: Tensor) -> Tensor:
+        """From the model's units to the input's."""
+        return output
 
     def _unpredicted(self, offsets: Tensor) -> Tensor:
         """What is left to code of `[rows, T, dim]` offsets from the mean."""
@@ -278,7 +255,7 @@ class Quantizer(nn.Module, ABC):
             codes = x.new_empty((layout.rows, layout.frames, self.stages), dtype=torch.int64)
         else:
             with self._full_precision():
-                z = self.units.normalise(layout.pack(x))
+                z = self._normalise(layout.pack(x))
                 codes, state = self._search(z, layout.mask, state, search)
         return layout.unpack(with_stages(codes, self.stages), ABSENT), layout.unpack_state(state)
 
@@ -292,25 +269,12 @@ class Quantizer(nn.Module, ABC):
         packed = layout.pack(x)
         with self._full_precision():
             codes, output, loss = self._learn(packed.detach(), layout.mask)
-            output = self.units.restore(output)
+            output = self._restore(output)
             pull = self.commitment * (packed - output).square()
-            pull = pull + self.rate_penalty * self._unpredicted(packed - self.units.mean).square()
+            pull = pull + self.rate_penalty * self._unpredicted(packed - self.like).square()
         quantized = layout.unpack(output, 0) + (x - x.detach())
         loss = loss + masked_mean(pull.mean(-1), layout.mask)
         return Quantized(quantized.to(self._output_like.dtype), layout.unpack(codes, ABSENT), loss)
-
-    def _learn(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Codes, detached output and this module's own loss, adapting to `x` if in training."""
-        present = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask
-        ranks, source, stages = Ranks.current(self.sync_ranks), None, None
-        if self.training and not self.frozen and not exporting() and self._adapt(x, present, ranks):
-            source = generator(int(self.batches_seen))
-            stages = draw_stages(self.stages, self.stage_dropout, source)
-        z, state = self.units.normalise(x), x.new_zeros((len(x), self.state_size))
-        codes, decoded = self._quantize(z, mask, state, self.search_settings(stages=stages))
-        if source is not None:
-            self._tend_codewords(z, present, codes, decoded, source, ranks, follow=True)
-        return codes, decoded.output.detach(), self._loss(z, present, codes, decoded)
 
     def _quantize(
         self, z: Tensor, mask: Tensor | None, state: Tensor, search: Search
@@ -318,50 +282,6 @@ class Quantizer(nn.Module, ABC):
         with torch.no_grad():
             codes = with_stages(self._search(z, mask, state, search)[0], self.stages)
         return codes, self._decode(codes, mask, state)
-
-    @torch.no_grad()
-    def _adapt(self, x: Tensor, mask: Tensor, ranks: Ranks) -> bool:
-        """Update the weights before a training call. False if no rank has a frame."""
-        frames = mask.new_zeros(ranks.count, dtype=torch.int64)
-        frames[ranks.rank] = mask.sum()
-        ranks.add_up([frames])
-        if not frames.any():
-            return False
-        seen = int(self.batches_seen)
-        if seen == 0:
-            fullest = int(frames.argmax())
-            if ranks.rank == fullest:
-                self._initialise(x, mask, generator(seen))
-            ranks.copy_from(fullest, self.state_dict().values())
-        else:
-            self.codewords.apply_pending()
-            self._track(x, mask, 10 / (min(seen, SETTLED_BATCHES) + 19), ranks)
-        self.batches_seen.add_(1)
-        return True
-
-    @torch.no_grad()
-    def _tend_codewords(
-        self,
-        z: Tensor,
-        mask: Tensor,
-        codes: Tensor,
-        decoded: Decoded,
-        source: torch.Generator,
-        ranks: Ranks,
-        *,
-        follow: bool,
-    ) -> None:
-        """Count the codes, and choose the codewords' next moves."""
-        codes, error = codes[mask], (z - decoded.output)[mask]
-        counts = self.codewords.observe(codes, ranks)
-        if not self.codewords.weight.requires_grad:
-            return
-        if decoded.gain is not None:
-            gain = decoded.gain.expand_as(z)[mask]
-            if follow:
-                self.codewords.follow(codes, counts, error, gain, ranks)
-            error = error / gain
-        self.codewords.revive(codes, error, source, ranks)
 
     def _full_precision(self) -> AbstractContextManager[Any]:
         kind = self.like.device.type
@@ -388,10 +308,3 @@ def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         return values.mean()
     return torch.where(mask, values, 0).sum() / mask.sum().clamp(min=1)
-
-
-def draw_stages(stages: int, dropout: float, source: torch.Generator) -> int:
-    """All the stages or, with probability `dropout`, a random smaller number."""
-    if stages == 1 or torch.rand((), generator=source) >= dropout:
-        return stages
-    return int(torch.randint(1, stages, (), generator=source))

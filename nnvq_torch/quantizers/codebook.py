@@ -12,7 +12,8 @@ from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import check_float
 from nnvq_torch.kernels.tracing import exporting
 from nnvq_torch.metrics import decibels, usage_of_counts
-from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY, Decoded, Quantizer, Search
+from nnvq_torch.quantizers.adaptive import SETTLED_BATCHES, AdaptiveQuantizer
+from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY, Decoded, Search
 from nnvq_torch.quantizers.progress import Fitting, Snapshot
 from nnvq_torch.quantizers.settings import FitSettings
 from nnvq_torch.seeding import generator
@@ -23,7 +24,7 @@ _DECODE_ELEMENTS = 1 << 22
 _LLOYD_STEPS = 50
 
 
-class CodebookVQ(Quantizer):
+class CodebookVQ(AdaptiveQuantizer):
     """Codes each vector alone, as the sum of one codeword from each of `stages` codebooks.
 
     `beam` is how many partial sums the search keeps between stages; nothing looks ahead.
@@ -88,6 +89,7 @@ class CodebookVQ(Quantizer):
             watch.finish()
         self.codewords.reset(done, search_stages(vectors[: 1 << 16], done, self.beam)[:, 0])
         self.codewords.idle.zero_()
+        self.batches_seen.fill_(SETTLED_BATCHES)
         fitting.ranks.copy_from(0, self.state_dict().values())
 
     def _search(

@@ -14,13 +14,8 @@ from nnvq_torch.errors import check_int
 from nnvq_torch.kernels.nearest import block_elements
 from nnvq_torch.kernels.tracing import exporting
 from nnvq_torch.metrics import decibels
-from nnvq_torch.quantizers.base import (
-    Decoded,
-    Quantizer,
-    Search,
-    draw_stages,
-    masked_mean,
-)
+from nnvq_torch.quantizers.adaptive import SETTLED_BATCHES, AdaptiveQuantizer, draw_stages
+from nnvq_torch.quantizers.base import Decoded, Search, masked_mean
 from nnvq_torch.quantizers.progress import Fitting
 from nnvq_torch.quantizers.scoring import recovers, score
 from nnvq_torch.quantizers.search import Step, beam_search
@@ -30,7 +25,7 @@ from nnvq_torch.quantizers.training import Outcome, Phase, Trainer
 from nnvq_torch.ranks import Ranks
 from nnvq_torch.seeding import generator
 
-MAX_HIDDEN = 1 << 12
+MAX_HIDDEN = 1 << 13
 _VALIDATION_SHARE = 0.05
 _VALIDATION_VECTORS = 1 << 15
 _MIN_VECTORS_TO_SPLIT = 1000
@@ -58,7 +53,7 @@ class Plan(NamedTuple):
     augment: float
 
 
-class NeuralQuantizer(Quantizer):
+class NeuralQuantizer(AdaptiveQuantizer):
     """A quantizer whose decoder is a network with state."""
 
     def _fit(self, data: Sequences, settings: FitSettings, fitting: Fitting) -> None:
@@ -157,6 +152,7 @@ class NeuralQuantizer(Quantizer):
     def _start(self, sample: Sequences, source: torch.Generator, ranks: Ranks) -> None:
         self._draw_weights(source)
         self._initialise(*sample.padded(self.like), source)
+        self.batches_seen.fill_(SETTLED_BATCHES)
         ranks.copy_from(0, self.state_dict().values())
 
     def _phases(self, plan: Plan, held_out: Sequences, ranks: Ranks) -> list[Phase]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.metrics import CodeUsage, code_counts, decibels, usage_of_counts
+from nnvq_torch.quantizers.adaptive import AdaptiveQuantizer
 from nnvq_torch.quantizers.base import Quantizer
 from nnvq_torch.seeding import generator
 
@@ -42,7 +43,7 @@ def score(
     return Score(decibels(variance, mse), mse, usage_of_counts(counts))
 
 
-def recovers(model: Quantizer, data: Sequences) -> bool:
+def recovers(model: AdaptiveQuantizer, data: Sequences) -> bool:
     """Whether the error returns to its usual size after overload.
 
     The decoder is stable by construction, but an adaptive scale in a loop with the search can feed
