@@ -188,7 +188,7 @@ class Quantizer(nn.Module, ABC):
     @property
     @abstractmethod
     def like(self) -> Tensor:
-        """The training data's mean, `[dim]`, in the device and dtype in which the model computes."""
+        """The training mean, `[dim]`, in the device and dtype in which the model computes."""
 
     @abstractmethod
     def first_codebook(self) -> Tensor:

@@ -50,7 +50,7 @@ class Codewords(nn.Module):
     @torch.no_grad()
     def design(self, vectors: Tensor, source: torch.Generator) -> None:
         """Start from a quick LBG design on `[N, dim]` vectors."""
-        effort = Design(self.weight.shape[1], beam=4, steps=10)
+        effort = Design(self.weight.shape[1], beam=8, steps=12)
         codebooks = self.weight[:0]
         for _ in self.weight:
             codebooks = effort.add_stage(vectors, codebooks, source)
