@@ -11,10 +11,10 @@ model:
   beam: 256
   lookahead: 64
 train:
-  steps: 6000
+  steps: 4000
   batch_size: 24
   window: 64
-  beam: 96
+  beam: 64
   learning_rate: 0.005
   temperature: 0.02
   augment: 0
