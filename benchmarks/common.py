@@ -3,6 +3,8 @@
 import itertools
 import multiprocessing
 import os
+import resource
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -22,6 +24,17 @@ def best_seconds(work: Callable[[], object], repeats: int = 5, budget: float = 3
             torch.cuda.synchronize()
         times.append(time.perf_counter() - started)
     return min(times[1:])
+
+
+def peak_megabytes() -> float:
+    """The most memory that this process has held. A child starts from its parent's figure."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def with_numba(fused: bool) -> Any:
+    """A context in which the kernels take their fused or their torch form."""
+    return mock.patch("nnvq_torch.kernels.fused.installed", return_value=fused)
 
 
 def run_jobs(function: Callable[..., Any], jobs: Sequence[Any], workers: int | None) -> list[Any]:

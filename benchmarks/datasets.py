@@ -1,4 +1,4 @@
-"""The real data sets, from a folder that holds speech/, ecg/, mocap/ and sift/."""
+"""The real data sets, from a folder that holds speech/, digits/, ecg/, mocap/ and sift/."""
 
 from pathlib import Path
 
@@ -11,6 +11,7 @@ FRAMINGS = {
     "ecg": {"group": 4},
     "mocap": {},
     "sift": {},
+    "digits": {"features": "log_mel", "sample_rate": 8000, "bands": 30},
 }
 
 

@@ -2,23 +2,16 @@
 
 import argparse
 import itertools
-import resource
-import sys
 from typing import Any
-from unittest import mock
 
 import torch
 from vector_quantize_pytorch import VectorQuantize
 
-from benchmarks.common import best_seconds, print_table, run_jobs
+from benchmarks.common import best_seconds, peak_megabytes, print_table, run_jobs, with_numba
 from benchmarks.peers import choose_faiss_blas
 from nnvq_torch import nearest
 
 _DISTANCES = 1 << 26  # in one call; vector-quantize-pytorch holds several copies of them
-
-
-def without_numba() -> Any:
-    return mock.patch("nnvq_torch.kernels.fused.installed", return_value=False)
 
 
 @torch.no_grad()
@@ -34,7 +27,7 @@ def compare(dim: int, size: int, device: str) -> list[Any]:
     index, on_cpu = faiss.IndexFlatL2(dim), x.cpu().numpy()
     index.add(codebook.cpu().numpy())
     ours = best_seconds(lambda: nearest(x, codebook))
-    with without_numba():
+    with with_numba(False):
         in_torch = best_seconds(lambda: nearest(x, codebook), 2)
     whole = best_seconds(lambda: layer(x[None]), 2)
     blocks = x[None].split(max(256, (1 << 20) // max(size, dim)), 1)
@@ -47,18 +40,16 @@ def compare(dim: int, size: int, device: str) -> list[Any]:
 def extra_megabytes(fused: bool) -> float:
     """Growth of the peak resident size beyond the input and output, loading Numba included."""
     x, codebook = torch.randn(1_000_000, 16), torch.randn(16_384, 16)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    with mock.patch("nnvq_torch.kernels.fused.installed", return_value=fused):
+    before = peak_megabytes()
+    with with_numba(fused):
         output = nearest(x, codebook)
-    growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    return (growth * (1 if sys.platform == "darwin" else 1024) - output.nbytes) / 1e6
+    return peak_megabytes() - before - output.nbytes / 1e6
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     device = parser.parse_args().device
-    # First, because a child process inherits its parent's peak.
     memory = [run_jobs(extra_megabytes, [fused], 1)[0] for fused in (True, False)]
     print_table("Extra MB for 1M vectors and 16k codewords", ["fused", "torch form"], [memory])
     print(f"\n{torch.get_num_threads()} threads; faiss on OpenBLAS kernels: {choose_faiss_blas()}")

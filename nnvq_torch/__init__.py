@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nnvq_torch.checkpoint import load, save
+    from nnvq_torch.clustering.genetic import genetic_clusters
     from nnvq_torch.data.gauss_markov import gauss_markov
     from nnvq_torch.data.reader import read_sequences
     from nnvq_torch.errors import InputError
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from nnvq_torch.optim.annealed import AnnealedOptimizer
     from nnvq_torch.quantizers.base import Quantized, Quantizer
     from nnvq_torch.quantizers.codebook import CodebookVQ
+    from nnvq_torch.quantizers.genetic_tree import BinaryTreeVQ, GeneticTreeVQ
     from nnvq_torch.quantizers.nnvq import NNVQ
     from nnvq_torch.quantizers.predictive import PredictiveNNVQ
 
@@ -23,7 +25,9 @@ __version__ = "0.1.0"
 __all__ = [
     "NNVQ",
     "AnnealedOptimizer",
+    "BinaryTreeVQ",
     "CodebookVQ",
+    "GeneticTreeVQ",
     "InputError",
     "PredictiveNNVQ",
     "ProgressBar",
@@ -33,6 +37,7 @@ __all__ = [
     "code_usage",
     "export_onnx",
     "gauss_markov",
+    "genetic_clusters",
     "load",
     "nearest",
     "read_sequences",
@@ -43,6 +48,7 @@ __all__ = [
 # Names load on first use, so that the command line answers without importing torch.
 _MODULES = {
     "checkpoint": ("load", "save"),
+    "clustering.genetic": ("genetic_clusters",),
     "data.gauss_markov": ("gauss_markov",),
     "data.reader": ("read_sequences",),
     "errors": ("InputError",),
@@ -53,6 +59,7 @@ _MODULES = {
     "optim.annealed": ("AnnealedOptimizer",),
     "quantizers.base": ("Quantized", "Quantizer"),
     "quantizers.codebook": ("CodebookVQ",),
+    "quantizers.genetic_tree": ("BinaryTreeVQ", "GeneticTreeVQ"),
     "quantizers.nnvq": ("NNVQ",),
     "quantizers.predictive": ("PredictiveNNVQ",),
 }

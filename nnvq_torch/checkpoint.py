@@ -13,12 +13,14 @@ from nnvq_torch.errors import InputError
 from nnvq_torch.kernels.nearest import search_dtype
 from nnvq_torch.quantizers.base import Quantizer
 from nnvq_torch.quantizers.codebook import CodebookVQ
+from nnvq_torch.quantizers.genetic_tree import BinaryTreeVQ, GeneticTreeVQ
 from nnvq_torch.quantizers.nnvq import NNVQ
 from nnvq_torch.quantizers.predictive import PredictiveNNVQ
+from nnvq_torch.quantizers.tree import TreeVQ
 from nnvq_torch.tensor_file import read_tensors, write_tensors
 
 CLASSES: dict[str, type[Quantizer]] = {
-    cls.__name__: cls for cls in (CodebookVQ, NNVQ, PredictiveNNVQ)
+    cls.__name__: cls for cls in (CodebookVQ, NNVQ, PredictiveNNVQ, GeneticTreeVQ, BinaryTreeVQ)
 }
 
 
@@ -54,7 +56,10 @@ def _build(header: dict[str, Any], tensors: dict[str, Tensor]) -> Quantizer:
     with torch.device("meta"):
         model = CLASSES[header["class"]](**header["arguments"])
     dtype = search_dtype(*(tensor.dtype for tensor in tensors.values()))
-    expected = model.to(dtype).state_dict()
+    model.to(dtype)
+    if isinstance(model, TreeVQ):  # its sizes come from the file, and loading checks them
+        model.load_state_dict(tensors, strict=False, assign=True)
+    expected = model.state_dict()
     for name in sorted(expected.keys() | tensors.keys()):
         wanted, found = (_describe(source.get(name)) for source in (expected, tensors))
         if wanted != found:

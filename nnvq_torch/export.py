@@ -34,6 +34,7 @@ def export_onnx(
     The graphs do not check their input. Needs the `onnx` extra.
     """
     model = copy.deepcopy(model).cpu().float().eval().freeze()
+    model.prepare_export()
     x = torch.zeros(2, check_int("frames", frames, 1, 1024), model.dim)
     codes, state = model.encode_chunk(x)
     paths = Path(folder, "encode.onnx"), Path(folder, "decode.onnx")

@@ -3,13 +3,13 @@ import functools
 
 import torch
 
-from nnvq_torch import NNVQ, CodebookVQ, PredictiveNNVQ
+from nnvq_torch import NNVQ, BinaryTreeVQ, CodebookVQ, GeneticTreeVQ, PredictiveNNVQ
 from nnvq_torch.data.gauss_markov import gauss_markov
 
 DIM, SIZE = 4, 8
 
 # Every quantizer, in each form that takes its own path through the code.
-KINDS = {
+ADAPTIVE_KINDS = {
     "codebook": CodebookVQ,
     "codebook-stages": functools.partial(CodebookVQ, stages=3),
     "nnvq": functools.partial(NNVQ, hidden=6),
@@ -20,6 +20,11 @@ KINDS = {
     "predictive-stages": functools.partial(PredictiveNNVQ, hidden=8, stages=3),
     "predictive-beam": functools.partial(PredictiveNNVQ, hidden=8, stages=2, beam=3, lookahead=4),
 }
+TREE_KINDS = {
+    "genetic-tree": lambda dim, size: GeneticTreeVQ(dim, max_leaves=size),
+    "binary-tree": lambda dim, size: BinaryTreeVQ(dim, max_leaves=size, prune=True, beam=2),
+}
+KINDS = ADAPTIVE_KINDS | TREE_KINDS
 
 
 def signal(rows, frames, dim=DIM, seed=0):
@@ -28,8 +33,11 @@ def signal(rows, frames, dim=DIM, seed=0):
 
 def quick_fit(model, data, steps=None, **options):
     steps = steps or (500 if getattr(model, "use_encoder", False) else 100)
-    if not isinstance(model, CodebookVQ):
+    if isinstance(model, NNVQ | PredictiveNNVQ):
         options = {"batch_size": 32, "window": 8, **options}
+    elif not isinstance(model, CodebookVQ):
+        steps = min(steps, 5)
+        options.pop("temperature", None)
     return model.fit(data, steps=steps, **options)
 
 

@@ -8,7 +8,13 @@ from tests.support import fitted, signal
 
 @pytest.mark.parametrize(
     ("kind", "frames"),
-    [("codebook-stages", 2), ("nnvq", 1), ("nnvq-encoder", 1), ("predictive-stages", 3)],
+    [
+        ("codebook-stages", 2),
+        ("nnvq", 1),
+        ("nnvq-encoder", 1),
+        ("predictive-stages", 3),
+        ("binary-tree", 1),
+    ],
 )
 def test_onnxruntime_streams_as_torch_does(kind, frames, tmp_path):
     model, x = fitted(kind), signal(5, 30)

@@ -6,7 +6,9 @@ import pytest
 
 import nnvq_torch
 
-_EXTRAS = "numba scipy matplotlib tensorboard pydantic yaml soundfile safetensors torch._dynamo"
+_EXTRAS = (
+    "bitarray numba scipy matplotlib tensorboard pydantic yaml soundfile safetensors torch._dynamo"
+)
 
 
 def python(*arguments, **options):
@@ -18,7 +20,7 @@ def python(*arguments, **options):
 @pytest.mark.parametrize(
     ("code", "unwanted"),
     [
-        ("from nnvq_torch import CodebookVQ, NNVQ, PredictiveNNVQ, nearest", _EXTRAS),
+        ("from nnvq_torch import CodebookVQ, NNVQ, PredictiveNNVQ, GeneticTreeVQ", _EXTRAS),
         ("from nnvq_torch.cli import main; main(['train', 'gauss_markov', 'sede=1'])", "torch"),
     ],
 )

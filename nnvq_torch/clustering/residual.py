@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from nnvq_torch.clustering.lloyd import Cells, Watch, anneal, growth, lbg
+from nnvq_torch.clustering.shrinkage import AMPLE, is_scarce, shrink
 from nnvq_torch.kernels.nearest import block_elements, nearest
 from nnvq_torch.kernels.paths import StageSearch
 from nnvq_torch.kernels.tracing import exporting
 
-_AMPLE = 256  # vectors for each codeword, beyond which its mean is as good as exact
 _EXACT = 1e-12  # a distortion, for data of unit variance, that is only rounding
 _SHRINK_STEPS = 12
-_MAX_SHRINK_DIM = 1024
 _ANNEAL_FACTOR = 4  # annealing steps for each plain Lloyd step
 
 
@@ -42,16 +41,17 @@ class Design(NamedTuple):
             codebook = anneal(
                 left, codebook, generator, steps=steps, temperature=self.temperature, watch=watch
             )
-        if len(x) < _AMPLE * self.size and x.shape[1] <= _MAX_SHRINK_DIM:
+        if is_scarce(len(x), x.shape[1], self.size):
             for _ in range(min(self.steps, _SHRINK_STEPS)):
-                codebook = _shrunk_centroids(Cells(left, codebook), len(x))
+                cells = Cells(left, codebook)
+                codebook = shrink(cells.centroids(), cells.counts, cells.offsets, len(x))
         return torch.cat([codebooks, codebook[None]])
 
     def _residuals(self, x: Tensor, codebooks: Tensor) -> Tensor:
         """What the stages so far leave. Scarce data also gives that of the beam's runners-up."""
         if len(codebooks) == 0:
             return x
-        kept = max(1, min(self.beam, _AMPLE * self.size // len(x)))
+        kept = max(1, min(self.beam, AMPLE * self.size // len(x)))
         codes = search_stages(x, codebooks, self.beam, kept)
         left = x[:, None].repeat(1, codes.shape[1], 1)
         for codebook, column in zip(codebooks, codes.unbind(-1), strict=True):
@@ -74,25 +74,3 @@ def search_stages(x: Tensor, codebooks: Tensor, beam: int, kept: int = 1) -> Ten
         paths = extend(block, torch.ones_like(block), torch.zeros_like(block[..., 0]), beam)
         found.append(paths.codes[:, :kept].clone())
     return torch.cat(found)
-
-
-def _shrunk_centroids(cells: Cells, samples: int) -> Tensor:
-    """Cell means, pulled toward their common mean along the directions in which they are noise.
-
-    The mean of a few vectors in many dimensions mostly fits those vectors. This is the estimate
-    under a Gaussian prior, given that the cells rest on `samples` independent vectors.
-    """
-    size, dim = cells.codebook.shape
-    centroids = cells.centroids()
-    if cells.distortion < _EXACT:
-        return centroids
-    share = (cells.counts / len(cells.labels)).cpu().double()[:, None]
-    noise = 1 / (share * samples).clamp(min=0.1)
-    within = (cells.offsets.T @ cells.offsets / len(cells.labels)).cpu().double()
-    root = torch.linalg.cholesky(within + 1e-3 * cells.distortion * torch.eye(dim))
-    means = centroids.cpu().double()
-    centre = (share * means).sum(0)
-    white = torch.linalg.solve_triangular(root, (means - centre).T, upper=False).T
-    between, axes = torch.linalg.eigh((share * white).T @ white)
-    signal = (between - size / samples).clamp(min=0)
-    return (centre + (white @ axes * (signal / (signal + noise))) @ (root @ axes).T).to(centroids)

@@ -15,6 +15,7 @@ from nnvq_torch.errors import InputError
 Ints = NDArray[np.int64]
 
 MAX_MAGNITUDE = 1e30  # leaves room in float32 for differences and sums
+_DESIGN_VECTORS, _DESIGN_ELEMENTS = 1 << 18, 1 << 28
 _BLOCK_ELEMENTS = 1 << 22
 
 
@@ -143,8 +144,21 @@ class Sequences:
             yield self.select(batch).padded(like)
 
     def vectors(self, like: Tensor) -> Tensor:
-        """Every vector, as `[total, dim]` in no set order."""
-        return torch.cat([x[mask] for x, mask in self.batches(like)])
+        """A copy of every vector, as `[total, dim]` in no set order."""
+        vectors, filled = like.new_empty((self.total, self.dim)), 0
+        for x, mask in self.batches(like):
+            present = x[mask]
+            vectors[filled : filled + len(present)] = present
+            filled += len(present)
+        return vectors
+
+    def design_vectors(self, codewords: int | None, seed: int, like: Tensor) -> Tensor:
+        """`vectors`, or a sample of them that is ample to place `codewords` codewords."""
+        limit = self.total
+        if codewords is not None:
+            limit = min(max(_DESIGN_VECTORS, 256 * codewords), _DESIGN_ELEMENTS // self.dim)
+        piece = 1 if self.total > limit else 1 << 12
+        return self.subset(limit, piece, np.random.default_rng(seed)).vectors(like)
 
 
 @dataclass(frozen=True)

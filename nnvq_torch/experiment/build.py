@@ -15,6 +15,7 @@ from nnvq_torch.errors import InputError
 from nnvq_torch.experiment.config import Config, Model
 from nnvq_torch.quantizers.base import Quantizer
 from nnvq_torch.quantizers.codebook import CodebookVQ
+from nnvq_torch.quantizers.genetic_tree import BinaryTreeVQ, GeneticTreeVQ
 from nnvq_torch.quantizers.nnvq import NNVQ
 from nnvq_torch.quantizers.predictive import PredictiveNNVQ
 
@@ -22,7 +23,10 @@ _CLASSES: dict[str, type[Quantizer]] = {
     "predictive": PredictiveNNVQ,
     "nnvq": NNVQ,
     "codebook": CodebookVQ,
+    "genetic_tree": GeneticTreeVQ,
+    "binary_tree": BinaryTreeVQ,
 }
+_DEFAULT_CODEBOOK_SIZE = 256
 
 
 class Corpus(NamedTuple):
@@ -100,7 +104,10 @@ def build_model(settings: Model, dim: int) -> Quantizer:
     arguments: dict[str, Any] = settings.model_dump(exclude_none=True, exclude={"type"}) | {
         "dim": dim
     }
-    for name in arguments.keys() - inspect.signature(cls).parameters.keys():
+    accepted = inspect.signature(cls).parameters.keys()
+    if "codebook_size" in accepted:
+        arguments.setdefault("codebook_size", _DEFAULT_CODEBOOK_SIZE)
+    for name in arguments.keys() - accepted:
         raise InputError(
             f"model.{name} does not apply to model.type={settings.type}: set model.{name}=null"
         )

@@ -17,6 +17,8 @@ _TAGS = {
     "encoder_loss": "loss/encoder",
     "code_usage": "codes/usage",
     "perplexity": "codes/perplexity",
+    "fitness": "tree/fitness",
+    "leaves": "tree/leaves",
     "temperature": "schedule/temperature",
     "learning_rate": "schedule/learning_rate",
 }
@@ -40,6 +42,7 @@ class ProgressBar:
             if f"{name}_snr_db" in metrics:
                 self._shown[name] = f"{metrics[f'{name}_snr_db']:.2f} dB"
         self._bar.set_postfix(self._shown, refresh=False)
+        self._bar.total = metrics["total_steps"]  # a tree learns its total as it grows
         self._bar.update(step - self._bar.n)
         if step >= metrics["total_steps"]:
             self.close()
@@ -109,7 +112,8 @@ class TensorBoard:
         return self._writer
 
     def _draw(self, step: int) -> None:
-        if self._model is None or self._sample is None:
+        # A tree has no codebook until its last step.
+        if self._model is None or self._sample is None or not self._model.codebook_size:
             return
         from nnvq_torch.experiment.plots import figures
 

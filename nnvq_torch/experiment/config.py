@@ -27,6 +27,7 @@ def _to_path(value: Any) -> Path:
 
 def _model_name(value: Any) -> Any:
     names = {"codebookvq": "codebook", "lbg": "codebook", "predictivennvq": "predictive"}
+    names |= {"genetictreevq": "genetic_tree", "binarytreevq": "binary_tree"}
     return names.get(value.lower(), value.lower()) if isinstance(value, str) else value
 
 
@@ -79,10 +80,11 @@ class Data(Framing):
 class Model(_Section):
     """The class and its constructor's arguments. None leaves the constructor's default."""
 
-    type: Annotated[Literal["predictive", "nnvq", "codebook"], BeforeValidator(_model_name)] = (
-        "predictive"
-    )
-    codebook_size: Count = 256
+    type: Annotated[
+        Literal["predictive", "nnvq", "codebook", "genetic_tree", "binary_tree"],
+        BeforeValidator(_model_name),
+    ] = "predictive"
+    codebook_size: Count | None = None
     dim: Count | None = None
     stages: Count | None = None
     hidden: Count | None = None
@@ -91,6 +93,11 @@ class Model(_Section):
     recurrent: bool | None = None
     learn_codebook: bool | None = None
     use_encoder: bool | None = None
+    max_leaves: Count | None = None
+    max_distortion: Annotated[float, Field(ge=0)] | None = None
+    prune: bool | None = None
+    fitness: Literal["distortion", "paper", "none"] | None = None
+    weight: Annotated[float, Field(ge=0)] | None = None
     stage_dropout: Share | None = None
     commitment: Annotated[float, Field(ge=0)] | None = None
     rate_penalty: Annotated[float, Field(ge=0)] | None = None

@@ -5,12 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from nnvq_torch.files import write_whole
 from nnvq_torch.metrics import code_counts
 from nnvq_torch.quantizers.base import Quantizer
+from nnvq_torch.quantizers.tree import TreeVQ
+from nnvq_torch.trees.tree import Tree
 
 _MAX_LINES = 4  # more channels than this are drawn as an image
 _SHOWN = 300  # rows of the signal
@@ -24,7 +27,8 @@ def figures(model: Quantizer, sample: Tensor) -> dict[str, Figure]:
         model.dim // model.framing.group if model.dim % model.framing.group == 0 else model.dim
     )
     x, x_hat = (part.float().cpu().reshape(-1, channels) for part in (sample, model.decode(codes)))
-    return {
+    pictures = {"tree": _tree(model)} if isinstance(model, TreeVQ) else {}
+    return pictures | {
         "reconstruction": _reconstruction(x, x_hat),
         "codebook": _codebook(model.first_codebook().float().cpu()),
         "usage": _usage(code_counts(codes, model.codebook_size).cpu()),
@@ -73,6 +77,31 @@ def _codebook(words: Tensor) -> Figure:
     scatter.scatter(points[:, 0], points[:, 1], s=12)
     scatter.set(xlabel="first principal axis", ylabel="second principal axis")
     figure.suptitle("First-stage codebook, in the model's units")
+    return figure
+
+
+def _tree(model: TreeVQ) -> Figure:
+    """Each node above the middle of its leaves, which are coloured by their code's length."""
+    tree = Tree(model.centres.cpu(), model.parents.cpu(), model.penalties.cpu())
+    widths = tree.totals((tree.child_counts == 0).double())
+    left, depth = torch.zeros_like(widths), torch.zeros_like(widths)
+    for level, nodes in enumerate(tree.levels, 1):
+        nodes = nodes[left[tree.parents[nodes]].argsort(stable=True)]
+        parents, family, sizes = tree.parents[nodes].unique_consecutive(True, True)
+        before = widths[nodes].cumsum(0) - widths[nodes]
+        left[nodes] = before + (left[parents] - before[sizes.cumsum(0) - sizes])[family]
+        depth[nodes] = level
+    points = torch.stack([left + widths / 2, depth], 1)
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    axis = figure.subplots()
+    edges = torch.stack([points[tree.parents[1:]], points[1:]], 1)
+    axis.add_collection(LineCollection(list(edges.numpy()), colors="0.6", linewidths=0.5))
+    across, down = points[tree.leaves].T
+    leaves = axis.scatter(across, down, c=model.code_lengths.cpu(), s=12, zorder=2)
+    figure.colorbar(leaves, label="bits of the leaf's code")
+    axis.set(ylabel="depth", xticks=[], title=f"{model.codebook_size} leaves")
+    axis.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    axis.invert_yaxis()
     return figure
 
 

@@ -1,7 +1,6 @@
 """A model's test figures beside the baseline's, as a dictionary and as a table."""
 
 import copy
-import math
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from nnvq_torch.quantizers.base import Quantizer
 from nnvq_torch.quantizers.codebook import CodebookVQ
 from nnvq_torch.quantizers.nnvq import NNVQ
 from nnvq_torch.quantizers.scoring import score
+from nnvq_torch.quantizers.tree import TreeVQ
 
 _SAMPLE_VECTORS = 2048
 _BOUNDS = {
@@ -24,7 +24,7 @@ _BOUNDS = {
 
 
 def fit_baseline(model: Quantizer, train: Sequences, seed: int) -> CodebookVQ:
-    """LBG with the same bits as `model`."""
+    """LBG with the same codebook size and stages as `model`."""
     baseline = CodebookVQ(model.dim, model.codebook_size, stages=model.stages)
     baseline.framing = model.framing
     return baseline.to(model.like.device).fit(train, seed, temperature=0)
@@ -83,15 +83,16 @@ def as_table(metrics: dict[str, Any]) -> str:
 
 
 def _figures(model: Quantizer, test: Sequences) -> dict[str, Any]:
-    snr_db, mse, usage = score(model, test)
+    snr_db, mse, bits, usage = score(model, test)
     beam, lookahead, _ = model.search_settings()
     by_encoder = isinstance(model, NNVQ) and model.use_encoder
     return {
         "model": type(model).__name__ + (", encoder network" if by_encoder else ""),
         "snr_db": snr_db,
-        "bits_per_vector": model.stages * math.log2(model.codebook_size),
+        "bits_per_vector": bits,
+        "codebook_size": model.codebook_size,
         "mse": mse,
-        "beam": beam if model.state_size or model.stages > 1 else 1,
+        "beam": beam if model.state_size or model.stages > 1 or isinstance(model, TreeVQ) else 1,
         "lookahead": lookahead,
         "code_usage": float(usage.used.mean()),
         "perplexity": float(usage.perplexity.mean()),

@@ -1,5 +1,6 @@
 """The contract that every quantizer keeps."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -13,6 +14,7 @@ from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import InputError, check_float, check_int
 from nnvq_torch.kernels.nearest import MAX_CODEBOOK_SIZE
 from nnvq_torch.kernels.tracing import compiling
+from nnvq_torch.metrics import code_counts
 from nnvq_torch.quantizers.frames import ABSENT, check_codes, check_input, with_stages
 from nnvq_torch.quantizers.progress import Callbacks, Checkpoints, Fitting
 from nnvq_torch.quantizers.settings import FitSettings
@@ -169,6 +171,18 @@ class Quantizer(nn.Module, ABC):
                 output, state, _ = self._decode(layout.pack(codes), layout.mask, state)
             output = layout.unpack(self._restore(output), 0)
         return output.to(self._output_like.dtype), layout.unpack_state(state)
+
+    def bits_per_vector(self, codes: Tensor) -> float:
+        """The mean rate of `[..., T, stages]` codes, over the frames that are present."""
+        codes, _ = check_codes(codes, self.codebook_size, self.stages, self.like)
+        return self.mean_bits(code_counts(codes, self.codebook_size))
+
+    def mean_bits(self, counts: Tensor) -> float:
+        """`bits_per_vector` of codes that occur `[stages, codebook_size]` times."""
+        return math.log2(self.codebook_size) * int(counts.sum()) / max(1, int(counts[0].sum()))
+
+    def prepare_export(self) -> None:
+        """Work out whatever the search derives from the weights, which a graph could not."""
 
     def reset_state(self, state: Tensor, rows: Any) -> Tensor:
         """A copy of `state` in which the streams that `rows` indexes or masks start afresh."""

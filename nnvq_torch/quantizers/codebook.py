@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,8 +17,6 @@ from nnvq_torch.quantizers.progress import Fitting, Snapshot
 from nnvq_torch.quantizers.settings import FitSettings
 from nnvq_torch.seeding import generator
 
-_FIT_VECTORS = 1 << 18  # or 256 for each codeword, if that is more
-_FIT_ELEMENTS = 1 << 28
 _DECODE_ELEMENTS = 1 << 22
 _LLOYD_STEPS = 50
 
@@ -56,7 +53,8 @@ class CodebookVQ(AdaptiveQuantizer):
             rate_penalty=rate_penalty,
         )
         self.stage_dropout = check_float("stage_dropout", stage_dropout, 0, 1)
-        self.codewords.draw(None)
+        if not self.like.is_meta:  # `load` builds there, where arithmetic is slow to import
+            self.codewords.draw(None)
 
     def arguments(self) -> dict[str, Any]:
         names = "dim codebook_size stages beam stage_dropout"
@@ -70,9 +68,7 @@ class CodebookVQ(AdaptiveQuantizer):
         return words
 
     def _fit(self, data: Sequences, settings: FitSettings, fitting: Fitting) -> None:
-        limit = min(max(_FIT_VECTORS, 256 * self.codebook_size), _FIT_ELEMENTS // self.dim)
-        piece = 1 if data.total > limit else 1 << 12
-        vectors = data.subset(limit, piece, np.random.default_rng(fitting.seed)).vectors(self.like)
+        vectors = data.design_vectors(self.codebook_size, fitting.seed, self.like)
         self.units.reset(vectors)
         vectors = self.units.normalise(vectors)
         steps, temperature = settings.steps or _LLOYD_STEPS, settings.temperature or 0.0

@@ -34,7 +34,7 @@ class Codewords(nn.Module):
             self.register_buffer("weight", weight)
         self.register_buffer("counts", torch.zeros(stages, size))
         self.register_buffer("idle", torch.zeros(stages, size, dtype=torch.int64))
-        self.register_buffer("pending", torch.zeros_like(weight))
+        self.register_buffer("pending", torch.zeros(stages, size, dim))
 
     def forward(self, codes: Tensor) -> Tensor:
         """`[..., n]` codes of the first n stages to `[..., n, dim]`; absent codes give zeros."""

@@ -119,7 +119,8 @@ class NNVQ(NeuralQuantizer):
         self.state_size = self.hidden if recurrent else 0
         self.encoder = Network(self.dim, self.hidden, self.recurrent)
         self.decoder = Network(self.dim, self.hidden, self.recurrent)
-        self._draw_weights(None)
+        if not self.like.is_meta:  # `load` builds there, where arithmetic is slow to import
+            self._draw_weights(None)
 
     def arguments(self) -> dict[str, Any]:
         names = "dim codebook_size hidden recurrent learn_codebook use_encoder beam lookahead"

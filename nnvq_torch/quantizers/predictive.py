@@ -87,7 +87,8 @@ class PredictiveNNVQ(NeuralQuantizer):
         self.predictor = LinearPredictor(self.dim)
         self.cell = _Block(self.dim, 2 * self.hidden, 2 * self.hidden)
         self.head = _Block(1 + self.hidden, 2 * self.hidden, 2 * self.dim)
-        self._draw_weights(None)
+        if not self.like.is_meta:  # `load` builds there, where arithmetic is slow to import
+            self._draw_weights(None)
 
     def arguments(self) -> dict[str, Any]:
         names = "dim codebook_size stages hidden beam lookahead stage_dropout"

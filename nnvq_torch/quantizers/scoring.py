@@ -21,6 +21,7 @@ class Score(NamedTuple):
 
     snr_db: float
     mse: float
+    bits_per_vector: float
     usage: CodeUsage
 
 
@@ -40,7 +41,7 @@ def score(
         counts += code_counts(codes, model.codebook_size).cpu()
     variance = max(0.0, float((power / data.total - (total / data.total).square()).mean()))
     mse = float(error.mean()) / data.total
-    return Score(decibels(variance, mse), mse, usage_of_counts(counts))
+    return Score(decibels(variance, mse), mse, model.mean_bits(counts), usage_of_counts(counts))
 
 
 def recovers(model: AdaptiveQuantizer, data: Sequences) -> bool:

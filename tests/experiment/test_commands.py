@@ -129,6 +129,17 @@ def test_a_model_file_reads_new_data_as_it_was_trained_to(capsys):
     assert metrics["encoder"]["snr_db"] < metrics["snr_db"]
 
 
+@pytest.mark.parametrize("config", ["genetic_tree", "binary_tree"])
+def test_a_tree_trains_and_reports_its_huffman_rate(config, capsys, tmp_path):
+    np.save("x.npy", signal(1, 3000) ** 3)
+    assert main(["train", config, "data.train=x.npy", "model.max_leaves=32"]) == 0
+    metrics, run = evaluate(capsys, f"runs/{config}"), tmp_path / "runs" / config
+    assert metrics["bits_per_vector"] < 4.5 and metrics["baseline"]["bits_per_vector"] == 5
+    tags = EventAccumulator(str(run)).Reload().Tags()
+    assert {"tree/fitness", "tree/leaves", "snr_db/train"} <= set(tags["scalars"])
+    assert "tree" in tags["images"] and (run / "tree.png").exists()
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -138,7 +149,7 @@ def test_a_model_file_reads_new_data_as_it_was_trained_to(capsys):
         ("train.learning_rate=.nan", "train.learning_rate"),
         ("model.codebook_size=many", "model.codebook_size: should be a valid integer"),
         ("model.beam=99999", "model.beam must be a whole number from 1 to 4096, got 99999"),
-        ("model.type=tree", "model.type: should be 'predictive', 'nnvq' or 'codebook'"),
+        ("model.type=tree", "model.type: should be 'predictive', 'nnvq', "),
         ("model.recurrent=false", "model.recurrent does not apply"),
         ("model.type=lbg model.hidden=null model.lookahead=null", "but not batch_size"),
         ("model.dim=5", "model.dim is 5, but the data has dimension 4"),

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from nnvq_torch import load, save, snr_db
-from tests.support import DIM, KINDS, SIZE, same, signal, weights
+from tests.support import DIM, KINDS, SIZE, TREE_KINDS, quick_fit, same, signal, weights
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -159,7 +159,7 @@ def test_a_converted_model_keeps_its_codes(model, x, dtype):
 
 
 def test_copies_and_nested_loading_give_the_same_model(model, fresh, x):
-    fresh.eval().encode(x)  # anything derived from the old weights must not outlive them
+    quick_fit(fresh, -x, 1).encode(x)  # anything derived from the old weights must not outlive them
     torch.nn.Sequential(fresh).load_state_dict(torch.nn.Sequential(model).state_dict())
     for other in (fresh, copy.deepcopy(model)):
         assert torch.equal(other(x).quantized, model(x).quantized)
@@ -181,12 +181,12 @@ def test_constructors_draw_from_the_global_generator(kind):
         torch.manual_seed(seed)
         return weights(KINDS[kind](DIM, SIZE))
 
-    assert same(build(1), build(1)) and not same(build(1), build(2))
+    assert same(build(1), build(1)) and same(build(1), build(2)) == (kind in TREE_KINDS)
 
 
 @pytest.mark.parametrize("start", ["model", "fresh"])
 def test_bad_input_is_named_and_changes_nothing(start, request, kind, x):
-    model = request.getfixturevalue(start).train()
+    model = request.getfixturevalue("model" if kind in TREE_KINDS else start).train()
     before = weights(model)
     holed, codes = x.clone(), model.encode(x)
     holed[1, 4, 2] = torch.nan
@@ -209,7 +209,7 @@ def test_bad_input_is_named_and_changes_nothing(start, request, kind, x):
         r"stages must be .* got 9": lambda: model.encode(x, stages=9),
         r"steps must be .* got 0": lambda: model.fit(x, steps=0),
         r"but not stpes": lambda: model.fit(x, stpes=5),
-        r"codebook_size must be .* got 0": lambda: KINDS[kind](DIM, 0),
+        r"(codebook_size|max_leaves) must be .* got 0": lambda: KINDS[kind](DIM, 0),
         r"dim must be .* got 2.5": lambda: KINDS[kind](2.5, SIZE),
     }
     for message, call in calls.items():

@@ -7,7 +7,10 @@ import torch
 from torch import nn
 
 from nnvq_torch import CodebookVQ, PredictiveNNVQ, code_usage, snr_db
-from tests.support import DIM, SIZE, fitted, same, signal, train_in_host, weights
+from tests.support import ADAPTIVE_KINDS, DIM, SIZE, fitted, same, signal, train_in_host, weights
+
+# A tree is fixed once fitted, so the tests of learning leave it out.
+adaptive = pytest.mark.parametrize("kind", ADAPTIVE_KINDS)
 
 
 def batches(count, device, rows=16, frames=16):
@@ -28,10 +31,11 @@ def test_the_rate_penalty_is_on_what_cannot_be_predicted(kind, model, x):
     model.rate_penalty = 0
     without = model(x).loss
     model.rate_penalty = 1
-    share = float((model(x).loss - without).detach() / (x - model.units.mean).square().mean())
+    share = float((model(x).loss - without).detach() / (x - model.like).square().mean())
     assert share == (pytest.approx(0.45, abs=0.2) if "predictive" in kind else pytest.approx(1))
 
 
+@adaptive
 def test_the_loss_reaches_every_weight_and_stage(model, x):
     model.train()(x).loss.backward()
     assert all(parameter.grad.any() for parameter in model.parameters())
@@ -45,6 +49,7 @@ def test_the_gradient_is_finite_where_the_input_is_a_codeword(model, x):
 
 
 @pytest.mark.parametrize("mode", ["eval", "frozen"])
+@adaptive
 def test_eval_and_freezing_change_no_state(fresh, x, mode):
     before = weights(fresh)
     (fresh.eval() if mode == "eval" else fresh.train().freeze())(x)
@@ -54,6 +59,7 @@ def test_eval_and_freezing_change_no_state(fresh, x, mode):
     assert not same(before, weights(fresh))
 
 
+@adaptive
 def test_a_fully_masked_batch_teaches_nothing(fresh, x):
     before = weights(fresh)
     loss = fresh(x * torch.nan, torch.zeros(3, 21, dtype=torch.bool, device=x.device)).loss
@@ -62,6 +68,7 @@ def test_a_fully_masked_batch_teaches_nothing(fresh, x):
     assert not any(parameter.grad.any() for parameter in fresh.parameters())
 
 
+@adaptive
 def test_padding_does_not_reach_the_weights(fresh, device):
     padded = copy.deepcopy(fresh)
     for x in batches(3, device):
@@ -71,12 +78,14 @@ def test_padding_does_not_reach_the_weights(fresh, device):
     torch.testing.assert_close(weights(padded), weights(fresh), atol=1e-4, rtol=1e-4)
 
 
+@adaptive
 def test_two_calls_can_share_one_backward(fresh, device):
     sum(fresh(x).loss for x in batches(3, device)).backward()
     assert fresh.codewords.weight.grad.any()
 
 
 @pytest.mark.parametrize(("optimizer", "rate"), [(torch.optim.Adam, 1e-2), (torch.optim.SGD, 0.3)])
+@adaptive
 def test_it_learns_from_random_weights(kind, fresh, device, optimizer, rate):
     before = torch.get_rng_state()
     stream = [300 + 50 * x for x in batches(150, device)]
@@ -90,6 +99,7 @@ def test_it_learns_from_random_weights(kind, fresh, device, optimizer, rate):
     assert torch.equal(before, torch.get_rng_state())
 
 
+@adaptive
 def test_training_resumes_exactly_from_a_state_dict(kind, fresh, device):
     data = batches(6, device)
     other = copy.deepcopy(fresh)
@@ -157,9 +167,9 @@ class Host(nn.Module):
         return (quantized - x).square().mean() + loss
 
 
-def test_a_compiled_host_trains_as_an_eager_one(fresh, device):
+def test_a_compiled_host_trains_as_an_eager_one(kind, fresh, model, device):
     torch.compiler.reset()
-    eager = Host(fresh).to(device)
+    eager = Host(fresh if kind in ADAPTIVE_KINDS else model).to(device)
     host = copy.deepcopy(eager)
     compiled = torch.compile(host, backend="aot_eager")
     for x in batches(3, device):

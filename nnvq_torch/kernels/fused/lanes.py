@@ -128,3 +128,18 @@ def less_bits(_: Any, a: Any, b: Any) -> Any:
         return builder.zext(bits, ir.IntType(64))
 
     return types.int64(_lanes, _lanes), emit
+
+
+@intrinsic
+def smallest(_: Any, values: Any) -> Any:
+    """The least of the lanes, none of which is NaN."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        least = args[0]
+        for shift in range(LANES.bit_length() - 1):
+            order = ir.VectorType(_INT32, LANES)([lane ^ 1 << shift for lane in range(LANES)])
+            other = builder.shuffle_vector(least, least, order)
+            least = builder.select(builder.fcmp_ordered("<", least, other), least, other)
+        return builder.extract_element(least, _INT32(0))
+
+    return types.float32(_lanes), emit

@@ -1,0 +1,1 @@
+"""Trees of codewords, and their design."""

@@ -1,0 +1,103 @@
+"""A tree of codewords in flat tensors."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from nnvq_torch.clustering.lloyd import cell_sums
+from nnvq_torch.errors import InputError
+from nnvq_torch.kernels.descent import TreeSearch
+
+MAX_CHILDREN = 32
+MAX_DEPTH = 1024
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Node 0 is the root. Every other node follows its parent, and siblings are side by side."""
+
+    centres: Tensor  # [nodes, dim]
+    parents: Tensor  # [nodes], -1 for the root
+    penalties: Tensor  # [nodes], as in `TreeSearch`
+
+    @staticmethod
+    def root(centre: Tensor) -> "Tree":
+        """A tree of one leaf."""
+        return Tree(centre[None], centre.new_full((1,), -1, dtype=torch.int64), centre.new_zeros(1))
+
+    def __len__(self) -> int:
+        return len(self.parents)
+
+    @cached_property
+    def child_counts(self) -> Tensor:
+        """`[nodes]`; zero for a leaf."""
+        return torch.bincount(self.parents[1:], minlength=len(self))
+
+    @cached_property
+    def leaves(self) -> Tensor:
+        """The node of each code."""
+        return (self.child_counts == 0).nonzero()[:, 0]
+
+    @cached_property
+    def codes(self) -> Tensor:
+        """`[nodes]`: the code of each leaf."""
+        return (self.child_counts == 0).cumsum(0) - 1
+
+    @cached_property
+    def levels(self) -> list[Tensor]:
+        """The nodes at each depth below the root."""
+        depths, above = torch.zeros_like(self.parents), self.parents
+        while (above >= 0).any():
+            depths += above >= 0
+            above = self.parents[above.clamp(min=0)]
+            if depths.max() > MAX_DEPTH:
+                raise InputError(f"a tree may be at most {MAX_DEPTH} levels deep")
+        return list(depths.argsort(stable=True).split(depths.bincount().tolist()))[1:]
+
+    @cached_property
+    def search(self) -> TreeSearch:
+        """The tree, laid out for descent."""
+        nodes = torch.arange(len(self), device=self.parents.device)
+        first = torch.zeros_like(nodes)
+        first.scatter_reduce_(0, self.parents[1:], nodes[1:], "amin", include_self=False)
+        return TreeSearch(self.centres, self.penalties, first, self.child_counts)
+
+    def descend(self, x: Tensor, beam: int) -> Tensor:
+        """The leaf node, `[N]`, of each of `[N, dim]` vectors."""
+        return self.search(x, beam, len(self.levels))
+
+    def totals(self, values: Tensor) -> Tensor:
+        """`[nodes, ...]` values, each added to all the nodes above it."""
+        values = values.clone()
+        for nodes in reversed(self.levels):
+            parents, which = self.parents[nodes].unique(return_inverse=True)
+            values[parents] += cell_sums(values[nodes], which, len(parents))
+        return values
+
+    def with_children(self, parents: Tensor, centres: Tensor) -> "Tree":
+        """The tree with new leaves. Equal `parents` are side by side."""
+        return Tree(
+            torch.cat([self.centres, centres]),
+            torch.cat([self.parents, parents]),
+            torch.cat([self.penalties, centres.new_zeros(len(centres))]),
+        )
+
+    def only(self, kept: Tensor) -> "Tree":
+        """The nodes where `kept` is true, which must include the parent of each."""
+        numbers = torch.cat([kept.cumsum(0) - 1, self.parents[:1]])  # the root's -1 maps to itself
+        return Tree(self.centres[kept], numbers[self.parents[kept]], self.penalties[kept])
+
+    def check(self) -> None:
+        """Refuse tensors that do not form a tree: the fused search trusts them."""
+        parents = self.parents
+        nodes = torch.arange(len(self), device=parents.device)
+        if not len(self) or parents[0] != -1 or (parents[1:] < 0).any() or (parents >= nodes).any():
+            raise InputError("each node but the root must follow its parent")
+        families = parents.unique_consecutive()
+        if len(families) != len(families.unique()) or self.child_counts.max() > MAX_CHILDREN:
+            raise InputError(f"a node's children must be side by side, and {MAX_CHILDREN} at most")
+        if not (self.centres.isfinite().all() and self.penalties.abs().max() < 1e30):
+            raise InputError("its codewords hold NaN or infinity")
+        _ = self.levels
