@@ -5,15 +5,17 @@ Uses the models that benchmarks.rate_distortion saved.
 
 import argparse
 import functools
+import tempfile
 from pathlib import Path
 from typing import Any
 
+import onnxruntime
 import torch
 from torch import Tensor
 
 from benchmarks import datasets, peers
 from benchmarks.common import best_seconds, print_table, run_jobs
-from nnvq_torch import Quantizer, load, snr_db
+from nnvq_torch import Quantizer, export_onnx, load, snr_db
 
 _CALLS = 500
 _EPISODE, _ROUGH, _GRACE = 2500, 500, 200  # frames: the whole, its rough start, time to recover
@@ -35,8 +37,26 @@ def one_frame(model: Quantizer, rivals: list[Any], test: Tensor, mean: Tensor) -
 
     ours = best_seconds(stream) / _CALLS
     theirs = best_seconds(lambda: [rivals[chosen](frame) for frame in frames]) / _CALLS
-    times = [f"{1e6 * ours:.0f}", f"{1e6 * theirs:.0f}", f"{theirs / ours:.1f}x"]
-    return [8 * model.stages, snr, 8 * (chosen + 1), scores[chosen], *times]
+    exported = onnx_seconds(model, frames)
+    times = [f"{1e6 * seconds:.0f} ({theirs / seconds:.1f}x)" for seconds in (ours, exported)]
+    return [8 * model.stages, snr, *times, 8 * (chosen + 1), scores[chosen], f"{1e6 * theirs:.0f}"]
+
+
+@torch.inference_mode(False)
+def onnx_seconds(model: Quantizer, frames: tuple[Tensor, ...]) -> float:
+    """The time for one frame of the exported step."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    with tempfile.TemporaryDirectory() as folder:
+        session = onnxruntime.InferenceSession(export_onnx(model, folder)[0], options)
+    arrays = [frame.numpy() for frame in frames]
+
+    def stream() -> None:
+        state = torch.zeros(1, model.state_size).numpy()
+        for array in arrays:
+            _, state = session.run(None, {"x": array, "state": state})
+
+    return best_seconds(stream) / len(frames)
 
 
 def rough_stream(folder: Path, models: Path, data: str) -> list[Any]:
@@ -67,7 +87,7 @@ def main() -> None:
     mean = train.mean(0)
     rivals = peers.trained_residual_vqs(train - mean, list(range(1, 7)))
     models = [load(options.models / f"speech-{bits}-bits.safetensors") for bits in (8, 16)]
-    header = ["our bits", "SNR dB", "its bits", "SNR dB", "our µs", "its µs", "ratio"]
+    header = ["bits", "SNR dB", "µs", "µs in onnxruntime", "its bits", "its SNR dB", "its µs"]
     rows = [one_frame(model, rivals, test, mean) for model in models]
     print_table("One log-mel frame, beside ResidualVQ", header, rows)
     work = functools.partial(rough_stream, options.data, options.models)
