@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnvq_torch.errors import check_int
+from nnvq_torch.errors import check_float, check_int
 from nnvq_torch.kernels.tracing import exporting
 from nnvq_torch.metrics import CodeUsage
 from nnvq_torch.quantizers.base import Decoded, Quantizer, masked_mean
@@ -26,14 +26,20 @@ class AdaptiveQuantizer(Quantizer):
     Set `sync_ranks` to False if, in a distributed job, only some ranks call it in training mode.
     """
 
-    stage_dropout = 0.0
     sync_ranks = True
     batches_seen: Tensor
 
     def __init__(
-        self, dim: int, codebook_size: int, *, learn_codebook: bool = True, **contract: Any
+        self,
+        dim: int,
+        codebook_size: int,
+        *,
+        stage_dropout: float = 0.0,
+        learn_codebook: bool = True,
+        **contract: Any,
     ) -> None:
         super().__init__(dim, codebook_size, **contract)
+        self.stage_dropout = check_float("stage_dropout", stage_dropout, 0, 1)
         shape = self.stages, self.codebook_size, self.dim
         check_int("stages * codebook_size * dim", math.prod(shape), 1, MAX_CODEBOOK_ELEMENTS)
         self.units = Units(self.dim)
@@ -58,6 +64,15 @@ class AdaptiveQuantizer(Quantizer):
     @abstractmethod
     def _initialise(self, x: Tensor, mask: Tensor, source: torch.Generator) -> None:
         """Set the weights that depend on the data from a first batch, `[rows, T, dim]`."""
+
+    def _draw_weights(self, source: torch.Generator | None) -> None:
+        """Draw every weight from `source`, or from the global generator."""
+        self.codewords.draw(source)
+
+    def _draw_first_weights(self) -> None:
+        """A constructor's last step."""
+        if not self.like.is_meta:  # `load` builds there, where arithmetic is slow to import
+            self._draw_weights(None)
 
     def _normalise(self, x: Tensor) -> Tensor:
         return self.units.normalise(x)

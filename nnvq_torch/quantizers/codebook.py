@@ -8,7 +8,6 @@ from torch import Tensor
 from nnvq_torch.clustering.lloyd import Cells
 from nnvq_torch.clustering.residual import Design, search_stages
 from nnvq_torch.data.sequences import Sequences
-from nnvq_torch.errors import check_float
 from nnvq_torch.kernels.tracing import exporting
 from nnvq_torch.metrics import decibels, usage_of_counts
 from nnvq_torch.quantizers.adaptive import SETTLED_BATCHES, AdaptiveQuantizer
@@ -49,12 +48,11 @@ class CodebookVQ(AdaptiveQuantizer):
             codebook_size,
             stages=stages,
             beam=beam,
+            stage_dropout=stage_dropout,
             commitment=commitment,
             rate_penalty=rate_penalty,
         )
-        self.stage_dropout = check_float("stage_dropout", stage_dropout, 0, 1)
-        if not self.like.is_meta:  # `load` builds there, where arithmetic is slow to import
-            self.codewords.draw(None)
+        self._draw_first_weights()
 
     def arguments(self) -> dict[str, Any]:
         names = "dim codebook_size stages beam stage_dropout"

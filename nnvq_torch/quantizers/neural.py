@@ -72,10 +72,6 @@ class NeuralQuantizer(AdaptiveQuantizer):
         self.codewords.pending.zero_()
 
     @abstractmethod
-    def _draw_weights(self, source: torch.Generator | None) -> None:
-        """Draw every weight from `source`, or from the global generator."""
-
-    @abstractmethod
     def _stepper(self, search: Search, frames: int) -> Step:
         """The decoder's step, prepared for a search of `frames` frames in all."""
 

@@ -119,8 +119,7 @@ class NNVQ(NeuralQuantizer):
         self.state_size = self.hidden if recurrent else 0
         self.encoder = Network(self.dim, self.hidden, self.recurrent)
         self.decoder = Network(self.dim, self.hidden, self.recurrent)
-        if not self.like.is_meta:  # `load` builds there, where arithmetic is slow to import
-            self._draw_weights(None)
+        self._draw_first_weights()
 
     def arguments(self) -> dict[str, Any]:
         names = "dim codebook_size hidden recurrent learn_codebook use_encoder beam lookahead"
@@ -256,7 +255,7 @@ class NNVQ(NeuralQuantizer):
     def _draw_weights(self, source: torch.Generator | None) -> None:
         self.encoder.draw_weights(source)
         self.decoder.draw_weights(source)
-        self.codewords.draw(source)
+        super()._draw_weights(source)
 
     def _initialise(self, x: Tensor, mask: Tensor, source: torch.Generator) -> None:
         self.units.reset(x[mask])

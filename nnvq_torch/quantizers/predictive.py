@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nnvq_torch.errors import check_float, check_int
+from nnvq_torch.errors import check_int
 from nnvq_torch.kernels.paths import Extensions, StageSearch, follow
 from nnvq_torch.kernels.scan import gated_scan, matrix_scan, previous
 from nnvq_torch.kernels.tracing import exporting
@@ -76,19 +76,18 @@ class PredictiveNNVQ(NeuralQuantizer):
             codebook_size,
             stages=stages,
             beam=beam,
+            stage_dropout=stage_dropout,
             commitment=commitment,
             rate_penalty=rate_penalty,
         )
         self.hidden = check_int("hidden", hidden, 1, MAX_HIDDEN)
         self.lookahead = check_int("lookahead", lookahead, 0)
-        self.stage_dropout = check_float("stage_dropout", stage_dropout, 0, 1)
         self._state_sizes = [1 + self.hidden] + [self.dim] * min(self.stages, 2)
         self.state_size = sum(self._state_sizes)
         self.predictor = LinearPredictor(self.dim)
         self.cell = _Block(self.dim, 2 * self.hidden, 2 * self.hidden)
         self.head = _Block(1 + self.hidden, 2 * self.hidden, 2 * self.dim)
-        if not self.like.is_meta:  # `load` builds there, where arithmetic is slow to import
-            self._draw_weights(None)
+        self._draw_first_weights()
 
     def arguments(self) -> dict[str, Any]:
         names = "dim codebook_size stages hidden beam lookahead stage_dropout"
@@ -196,7 +195,7 @@ class PredictiveNNVQ(NeuralQuantizer):
         draw_linear(self.head.direct, source, gain=0)
         draw_linear(self.head.output, source, gain=0)
         self.cell.direct.bias[: self.hidden] = torch.linspace(0, 1, self.hidden)
-        self.codewords.draw(source)
+        super()._draw_weights(source)
 
     @torch.no_grad()
     def _initialise(self, x: Tensor, mask: Tensor, source: torch.Generator) -> None:

@@ -69,8 +69,7 @@ class TreeVQ(Quantizer):
     @property
     def tree(self) -> Tree:
         """The nodes, with what the search derives from them."""
-        if not self.codebook_size:
-            raise InputError(f"this {type(self).__name__} has no tree yet: call fit first")
+        self._check_fitted()
         if exporting() and self._cache is not None:
             return self._cache[1]
         tensors = self.centres, self.parents, self.penalties
@@ -103,7 +102,8 @@ class TreeVQ(Quantizer):
         """The code that turns this tree's codes into bits, `code_lengths` of them each."""
         from nnvq_torch.entropy.huffman import HuffmanCode
 
-        return HuffmanCode(self.code_lengths[: len(self.tree.leaves)].tolist())
+        self._check_fitted()
+        return HuffmanCode(self.code_lengths.tolist())
 
     def prepare_export(self) -> None:
         _ = self.tree.search.table, self.tree.levels, self.tree.codes, self.tree.leaves
@@ -153,6 +153,10 @@ class TreeVQ(Quantizer):
         self._install(tree.centres, tree.parents, tree.penalties, counts, lengths)
         watch.finish(self.usage())
 
+    def _check_fitted(self) -> None:
+        if not self.codebook_size:
+            raise InputError(f"this {type(self).__name__} has no tree yet: call fit first")
+
     def _install(self, *tensors: Tensor) -> None:
         for name, tensor in zip(_BUFFERS, tensors, strict=True):
             setattr(self, name, tensor)
@@ -173,7 +177,7 @@ class TreeVQ(Quantizer):
         return codes, decoded.output, x.new_zeros(())
 
     def decode_chunk(self, codes: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        _ = self.tree  # before `fit`, say that rather than that the codes are out of range
+        self._check_fitted()  # before `fit`, say that rather than that the codes are out of range
         return super().decode_chunk(codes, state)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:

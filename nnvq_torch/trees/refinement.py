@@ -11,7 +11,6 @@ from nnvq_torch.kernels.descent import unit
 from nnvq_torch.trees.growth import Growth
 from nnvq_torch.trees.tree import Tree
 
-_FIRST_PRICE = 1.0
 _COVARIANCE_VECTORS = 1 << 14
 
 
@@ -32,7 +31,7 @@ def trade_for_bits(growth: Growth, beam: int, steps: int, allowance: float) -> N
     take everything, so a step that costs too much is undone and the price comes down.
     """
     mean_error = float(growth.cells.errors.mean())
-    most, price = mean_error * (1 + allowance), _FIRST_PRICE * allowance**0.5 * mean_error
+    most, price = mean_error * (1 + allowance), allowance**0.5 * mean_error
     for _ in range(steps):
         before, tree = (growth.tree, growth.labels), _recentred(growth, generalise=True)
         penalties = price / unit(tree.centres) ** 2 * _extra_bits(tree, growth.cells.counts)

@@ -6,7 +6,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from nnvq_torch.clustering.lloyd import cell_sums
 from nnvq_torch.errors import InputError
 from nnvq_torch.kernels.descent import TreeSearch
 
@@ -72,8 +71,7 @@ class Tree:
         """`[nodes, ...]` values, each added to all the nodes above it."""
         values = values.clone()
         for nodes in reversed(self.levels):
-            parents, which = self.parents[nodes].unique(return_inverse=True)
-            values[parents] += cell_sums(values[nodes], which, len(parents))
+            values.index_add_(0, self.parents[nodes], values[nodes])
         return values
 
     def with_children(self, parents: Tensor, centres: Tensor) -> "Tree":
