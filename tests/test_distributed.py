@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # before any group exists, for the reason in `_process_group`
 from torch.nn.parallel import DistributedDataParallel
 
 from nnvq_torch import AnnealedOptimizer
@@ -61,14 +62,29 @@ def test_two_ranks_keep_identical_weights(tmp_path):
     assert [rank.wait(200) for rank in ranks] == [0, 0]
 
 
+def torchrun(*arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    result = subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=200)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def test_the_process_group_is_gone_before_python_exits(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import weakref, torch\n"
+        "from nnvq_torch.experiment.train import _process_group\n"
+        "with _process_group(torch.device('cpu')):\n"
+        "    group = weakref.ref(torch.distributed.group.WORLD)\n"
+        "    torch.optim.AdamW([torch.zeros(1, requires_grad=True)]).step()\n"
+        "assert group() is None\n"
+    )
+    torchrun(tmp_path / "job.py")
+
+
 def test_torchrun_trains_one_run(tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     small = ["data.gauss_markov.train_vectors=9000", "data.gauss_markov.test_vectors=9000"]
     job = ["train.py", "gauss_markov_causal", "train.steps=30", "train.batch_size=31", "device=cpu"]
-    result = subprocess.run(
-        [*torchrun, *job, *small, f"out={tmp_path}"], capture_output=True, text=True, timeout=200
-    )
-    assert result.returncode == 0, result.stderr
+    result = torchrun(*job, *small, f"out={tmp_path}")
     assert result.stdout.count("PredictiveNNVQ") == 1
     assert json.loads((tmp_path / "metrics.json").read_text())["snr_db"] > 11

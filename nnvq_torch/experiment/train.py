@@ -1,6 +1,7 @@
 """`nnvq train`: from a config to a finished run."""
 
 import hashlib
+import importlib
 import json
 import os
 import time
@@ -132,6 +133,9 @@ def _process_group(device: torch.device) -> Iterator[Ranks]:
         return
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    # Optimizers import this on first use, and its default arguments would keep the group alive.
+    # Its threads would then outlast Python, which can abort a rank as it exits.
+    importlib.import_module("torch.distributed.nn")
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield Ranks.current()
