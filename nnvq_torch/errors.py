@@ -1,11 +1,30 @@
 """The error for input that the caller can correct, and the checks that raise it."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 
 
 class InputError(ValueError):
     """A bad argument, config or file. The message is one line that names the cause."""
+
+
+class DamagedError(InputError):
+    """Stored bytes that cannot be what was written."""
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Make the messages of errors in the block name `subject`, such as a file."""
+    try:
+        yield
+    except DamagedError as error:
+        raise InputError(f"{subject} is damaged: {error}") from None
+    except InputError as error:
+        if str(error).startswith(str(subject)):
+            raise
+        raise InputError(f"{subject}: {error}") from None
 
 
 def check_int(name: str, value: object, low: int = 1, high: float = math.inf) -> int:

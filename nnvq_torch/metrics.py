@@ -9,6 +9,8 @@ from torch import Tensor
 from nnvq_torch.errors import InputError
 
 MAX_SNR_DB = 200.0  # stands for a perfect copy, so that figures stay valid JSON
+_ORIGIN_VECTORS = 1024
+_VALUES_AT_ONCE = 1 << 17
 
 
 class CodeUsage(NamedTuple):
@@ -36,8 +38,41 @@ def snr_db(x: Tensor, x_hat: Tensor) -> float:
             f"x and x_hat must share a non-empty shape, got {tuple(x.shape)} "
             f"and {tuple(x_hat.shape)}"
         )
-    x, x_hat = (part.detach().cpu().double().reshape(-1, x.shape[-1]) for part in (x, x_hat))
-    return decibels(float(x.var(0, correction=0).mean()), float((x - x_hat).square().mean()))
+    error = RunningError()
+    error.add(x.detach(), x_hat.detach())
+    return error.snr_db
+
+
+class RunningError:
+    """`snr_db` and the mean squared error, of data that comes a batch at a time."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._origin = torch.empty(0)
+        self._sums = torch.zeros(3, 1, dtype=torch.float64)  # of offsets, their squares, errors²
+
+    def add(self, x: Tensor, x_hat: Tensor) -> None:
+        """Take in `[..., dim]` values and their copies."""
+        x, x_hat = (part.cpu().reshape(-1, x.shape[-1]) for part in (x, x_hat))
+        if not self.count:  # sums of squares about zero would cancel on offset data
+            self._origin = x[:_ORIGIN_VECTORS].double().mean(0)
+        step = max(1, _VALUES_AT_ONCE // x.shape[1])
+        for wanted, found in zip(x.split(step), x_hat.split(step), strict=True):
+            offsets, errors = wanted.double() - self._origin, wanted.double() - found
+            terms = offsets.sum(0), offsets.square().sum(0), errors.square().sum(0)
+            self._sums = self._sums + torch.stack(terms)
+        self.count += len(x)
+
+    @property
+    def mse(self) -> float:
+        """The mean squared error of an element."""
+        return float(self._sums[2].mean()) / self.count
+
+    @property
+    def snr_db(self) -> float:
+        """See `snr_db`."""
+        mean, power, _ = self._sums / self.count
+        return decibels(max(0.0, float((power - mean.square()).mean())), self.mse)
 
 
 def code_counts(codes: Tensor, codebook_size: int) -> Tensor:

@@ -5,48 +5,27 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nnvq_torch.kernels.nearest import nearest
+from nnvq_torch.kernels.cells import Cells, cell_sums
 from nnvq_torch.optim.annealed import cooled
 
-_GROWTH_STEPS = 4  # Lloyd steps between splits
-_GROWTH_VECTORS = 128  # vectors a codeword that those steps look at
+_GROWTH_STEPS = 2  # Lloyd steps between splits
+_GROWTH_VECTORS = 32  # vectors a codeword that those steps look at
+_BATCH_VECTORS = 32  # the same, in a step of `settle`
+_SETTLING_STEPS, _SETTLING_PASSES = 96, 8  # it ends after either
+_FIRST_RATE = 1.7  # times the move of a Lloyd step
+_MAX_REFILLS = 50
 _TOLERANCE = 1e-4  # relative gain below which Lloyd steps have converged
-
-
-class Cells:
-    """The partition of `x`, `[N, dim]`, by the nearest of the codewords `[size, dim]`."""
-
-    def __init__(self, x: Tensor, codebook: Tensor) -> None:
-        self.codebook = codebook
-        self.labels = nearest(x, codebook)
-        self.offsets = x - codebook.index_select(0, self.labels)
-        self.errors = torch.linalg.vector_norm(self.offsets, dim=1).square()
-        self.counts = torch.bincount(self.labels, minlength=len(codebook))
-        self.distortion = float(self.errors.mean()) / x.shape[1]
-
-    def sums(self, values: Tensor) -> Tensor:
-        """`[N, ...]` values, added up in each cell."""
-        return cell_sums(values, self.labels, len(self.codebook))
-
-    def centroids(self) -> Tensor:
-        """The mean of each cell. An empty cell's codeword moves to a badly coded vector."""
-        centroids = self.codebook + self.sums(self.offsets) / self.counts.clamp(min=1)[:, None]
-        empty = (self.counts == 0).nonzero()[:, 0][: len(self.errors)]
-        if len(empty):
-            worst = self.errors.topk(len(empty)).indices
-            centroids[empty] = self.codebook[self.labels[worst]] + self.offsets[worst]
-        return centroids
-
 
 Watch = Callable[[Cells, float], None]  # sees each step's cells and temperature
 
 
-def cell_sums(values: Tensor, labels: Tensor, size: int) -> Tensor:
-    """`[N, ...]` values to `[size, ...]` sums by label, the same in every run."""
-    sums = values.new_zeros((size, *values.shape[1:]))
-    if values.is_cuda:  # index_add_ adds in a different order each time there
-        return sums.index_put_((labels,), values, accumulate=True)
-    return sums.index_add_(0, labels, values)
+def centroids(x: Tensor, cells: Cells) -> Tensor:
+    """The mean of each cell. An empty cell's codeword moves to a badly coded vector."""
+    means = cells.centroids()
+    if not cells.counts.all():
+        empty = (cells.counts == 0).nonzero()[: len(x), 0]
+        means[empty] = x[cells.errors.topk(len(empty)).indices]
+    return means
 
 
 def growth(size: int) -> list[int]:
@@ -61,31 +40,56 @@ def growth(size: int) -> list[int]:
 def lbg(
     x: Tensor, size: int, generator: torch.Generator, *, steps: int, watch: Watch | None = None
 ) -> Tensor:
-    """Design `[size, dim]` codewords for `[N, dim]` vectors, with at most `steps` final steps."""
-    x = x[torch.randperm(len(x), generator=generator).to(x.device)]
-    codebook = x.mean(0, keepdim=True)
+    """Design `[size, dim]` codewords for `[N, dim]` vectors in random order.
+
+    It ends with at most `steps` Lloyd steps on all of them.
+    """
+    codebook = x[:_GROWTH_VECTORS].mean(0, keepdim=True)
     for grown in growth(size):
-        sample = x[: _GROWTH_VECTORS * grown]
-        cells = Cells(sample, codebook)
-        codebook = _split(cells, grown - len(codebook), generator)
-        codebook = lloyd(sample, codebook, min(steps, _GROWTH_STEPS))
+        sample = x[: _GROWTH_VECTORS * max(grown, _GROWTH_VECTORS)]
+        cells = Cells.of(sample, codebook)
+        codebook = _split(sample, cells, grown - len(codebook), generator)
+        for _ in range(_GROWTH_STEPS):
+            codebook = centroids(sample, Cells.of(sample, codebook))
         if watch:
             watch(cells, 0.0)
-    return lloyd(x, codebook, steps, watch)
+    return lloyd(x, settle(x, codebook), steps, watch)
+
+
+def settle(x: Tensor, codebook: Tensor) -> Tensor:
+    """Lloyd steps on small batches, which overshoot at first and then die away.
+
+    They reach what Lloyd steps on all the vectors converge to, in a few passes.
+    """
+    batches = x.tensor_split(
+        max(1, len(x) // (_BATCH_VECTORS * max(len(codebook), _BATCH_VECTORS)))
+    )
+    steps = min(_SETTLING_STEPS, _SETTLING_PASSES * len(batches))
+    for step in range(steps):
+        cells = Cells.of(batches[step % len(batches)], codebook)
+        codebook = codebook.lerp(cells.centroids(), _FIRST_RATE * (1 - step / steps) ** 1.5)
+    return codebook
 
 
 def lloyd(x: Tensor, codebook: Tensor, steps: int, watch: Watch | None = None) -> Tensor:
-    """Move the codewords to their cells' means until that stops helping."""
+    """Move the codewords to their cells' means until that stops helping.
+
+    Steps that refill empty cells come on top of `steps`.
+    """
     before = torch.inf
-    for _ in range(steps):
-        cells = Cells(x, codebook)
-        codebook = cells.centroids()
-        if watch:
+    for step in range(steps + _MAX_REFILLS):
+        cells = Cells.of(x, codebook)
+        codebook, distortion = centroids(x, cells), cells.distortion
+        if watch and step < steps:
             watch(cells, 0.0)
-        settled = cells.distortion >= before * (1 - _TOLERANCE) and cells.counts.all()
-        if settled or cells.distortion == 0:
+        settled = distortion >= before * (1 - _TOLERANCE)
+        if (
+            distortion == 0
+            or (settled and step >= steps)
+            or ((settled or step + 1 >= steps) and cells.counts.all())
+        ):
             break
-        before = cells.distortion
+        before = distortion
     return codebook
 
 
@@ -102,28 +106,26 @@ def anneal(
 
     Returns `codebook` itself if annealing does not improve on it.
     """
-    start = Cells(x, codebook).distortion
+    start = Cells.of(x, codebook).distortion
     annealed = codebook
     for step in range(steps):
         variance = cooled(temperature * start, step, steps)
         noise = torch.randn(codebook.shape, generator=generator).to(codebook)
-        cells = Cells(x, annealed + variance**0.5 * noise)
-        annealed = cells.centroids()
+        cells = Cells.of(x, annealed + variance**0.5 * noise)
+        annealed = centroids(x, cells)
         if watch:
             watch(cells, variance)
     annealed = lloyd(x, annealed, steps)
-    return annealed if Cells(x, annealed).distortion < start else codebook
+    return annealed if Cells.of(x, annealed).distortion < start else codebook
 
 
-def _split(cells: Cells, count: int, generator: torch.Generator) -> Tensor:
-    """Split the `count` cells with the most distortion, each along its principal axis."""
-    axes = torch.randn(cells.codebook.shape, generator=generator).to(cells.codebook)
-    for _ in range(3):  # power iteration, in all cells at once
-        along = (cells.offsets * axes.index_select(0, cells.labels)).sum(1, keepdim=True)
-        axes = torch.nn.functional.normalize(cells.sums(cells.offsets * along), eps=1e-30)
-    distortions = cells.sums(cells.errors)
-    chosen = distortions.topk(count).indices
-    spread = (distortions / cells.counts.clamp(min=1) / axes.shape[1]).sqrt()
-    nudge = (axes * spread[:, None])[chosen] / 2
-    moved = cells.codebook.index_add(0, chosen, nudge)
-    return torch.cat([moved, cells.codebook[chosen] - nudge])
+def _split(x: Tensor, cells: Cells, count: int, generator: torch.Generator) -> Tensor:
+    """Split the `count` cells with the most distortion, each across a wide direction."""
+    offsets, centres = cells.offsets(x), cells.centroids()
+    axes = torch.randn(centres.shape, generator=generator).to(centres)
+    along = torch.linalg.vecdot(offsets, axes.index_select(0, cells.labels))
+    axes = cell_sums(offsets.mul_(along[:, None]), cells.labels, len(centres))
+    chosen = cells.distortions.topk(count).indices
+    spread = (cells.distortions / cells.counts.clamp(min=1) / (4 * x.shape[1])).sqrt().to(x)
+    nudge = (torch.nn.functional.normalize(axes, eps=1e-30) * spread[:, None])[chosen]
+    return torch.cat([centres.index_add(0, chosen, nudge), centres[chosen] - nudge])

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nnvq_torch.clustering.lloyd import Cells, Watch, anneal, growth, lbg
+from nnvq_torch.clustering.lloyd import Watch, anneal, centroids, growth, lbg
 from nnvq_torch.clustering.shrinkage import AMPLE, is_scarce, shrink
+from nnvq_torch.kernels.cells import Cells
 from nnvq_torch.kernels.nearest import block_elements, nearest
 from nnvq_torch.kernels.paths import StageSearch
 from nnvq_torch.kernels.tracing import exporting
@@ -33,7 +34,7 @@ class Design(NamedTuple):
     def add_stage(
         self, x: Tensor, codebooks: Tensor, generator: torch.Generator, watch: Watch | None = None
     ) -> Tensor:
-        """`[stages + 1, size, dim]`: `codebooks` and one more, for the vectors `[N, dim]`."""
+        """`[stages + 1, size, dim]`: `codebooks` and one more, for shuffled `[N, dim]` vectors."""
         left = self._residuals(x, codebooks)
         codebook = lbg(left, self.size, generator, steps=self.steps, watch=watch)
         if self.temperature:
@@ -43,8 +44,8 @@ class Design(NamedTuple):
             )
         if is_scarce(len(x), x.shape[1], self.size):
             for _ in range(min(self.steps, _SHRINK_STEPS)):
-                cells = Cells(left, codebook)
-                codebook = shrink(cells.centroids(), cells.counts, cells.offsets, len(x))
+                cells = Cells.of(left, codebook)
+                codebook = shrink(centroids(left, cells), cells.counts, cells.offsets(left), len(x))
         return torch.cat([codebooks, codebook[None]])
 
     def _residuals(self, x: Tensor, codebooks: Tensor) -> Tensor:
@@ -71,6 +72,8 @@ def search_stages(x: Tensor, codebooks: Tensor, beam: int, kept: int = 1) -> Ten
     rows = max(1, 8 * block_elements(x.device) // (beam * sum(codebooks.shape[1:])))
     found = []
     for block in [x[:, None]] if exporting() else x[:, None].split(rows):
-        paths = extend(block, torch.ones_like(block), torch.zeros_like(block[..., 0]), beam)
-        found.append(paths.codes[:, :kept].clone())
+        paths = extend(
+            block, torch.ones_like(block), torch.zeros_like(block[..., 0]), beam, kept=kept
+        )
+        found.append(paths.codes.contiguous())
     return torch.cat(found)

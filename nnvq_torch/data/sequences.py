@@ -55,7 +55,9 @@ class Sequences:
         starts = np.cumsum(lengths) - lengths
         source = np.repeat(np.arange(len(arrays)), shapes[:, 0])
         if len(arrays) > 1 and all(type(array) is np.ndarray for array in arrays):
-            sources: list[Rows] = [np.concatenate([array.reshape(-1, dim) for array in arrays])]
+            sources: list[Rows] = [
+                _Flattened(np.concatenate([array.reshape(1, -1, dim) for array in arrays], 1))
+            ]
             source = np.zeros_like(source)
         else:
             sources = [_Flattened(array) for array in arrays]
@@ -127,12 +129,13 @@ class Sequences:
         steps = np.arange(self.lengths.max(initial=0))
         mask = steps < self.lengths[:, None]
         rows = self.starts[:, None] + np.minimum(steps, self.lengths[:, None] - 1)
-        values = np.empty((*mask.shape, self.dim), "f8" if like.dtype == torch.float64 else "f4")
-        for source in np.unique(self.source):
-            mine = self.source == source
-            values[mine] = self.sources[source][rows[mine]]
+        values = self._read(slice(None), rows, like)
         values[~mask] = 0
         return torch.from_numpy(values).to(like), torch.from_numpy(mask).to(like.device)
+
+    def tensors(self) -> list[Tensor]:
+        """A copy of each sequence, as float32 `[T_i, dim]`."""
+        return [self.select([index]).padded(torch.empty(0))[0][0] for index in range(len(self))]
 
     def batches(self, like: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """`padded` batches of bounded size, longest first so that little is padding."""
@@ -152,11 +155,24 @@ class Sequences:
             filled += len(present)
         return vectors
 
+    def sample(self, count: int, rng: np.random.Generator, like: Tensor) -> Tensor:
+        """At most `count` of the vectors, `[N, dim]`, in random order."""
+        which, offsets = self.locate(rng.choice(self.total, min(count, self.total), replace=False))
+        return torch.from_numpy(self._read(which, self.starts[which] + offsets, like)).to(like)
+
+    def _read(self, which: Any, rows: Ints, like: Tensor) -> NDArray[Any]:
+        """The vectors at `rows`, whose first axis follows the sequences `which`."""
+        dtype = "f8" if like.dtype == torch.float64 else "f4"
+        if len(self.sources) == 1:
+            return np.asarray(self.sources[0][rows], dtype)
+        values, sources = np.empty((*rows.shape, self.dim), dtype), self.source[which]
+        for source in np.unique(sources):
+            values[sources == source] = self.sources[source][rows[sources == source]]
+        return values
+
     def design_vectors(self, codewords: int | None, seed: int, like: Tensor) -> Tensor:
         """`vectors`, or a sample of them that is ample to place `codewords` codewords."""
-        limit = self.total
-        if codewords is not None:
-            limit = min(max(_DESIGN_VECTORS, 256 * codewords), _DESIGN_ELEMENTS // self.dim)
+        limit = self.total if codewords is None else design_size(codewords, self.dim)
         piece = 1 if self.total > limit else 1 << 12
         return self.subset(limit, piece, np.random.default_rng(seed)).vectors(like)
 
@@ -168,36 +184,50 @@ class _Flattened:
     array: Any
 
     def __getitem__(self, index: Ints) -> NDArray[Any]:
+        if isinstance(self.array, np.ndarray) and self.array.flags.c_contiguous:
+            return self.array.reshape(-1, self.array.shape[2]).take(index, 0)
         return self.array[np.divmod(index, self.array.shape[1])]
 
 
-def check_values(array: NDArray[Any], name: str, columns: list[int] | None = None) -> None:
-    """Refuse anything but finite real numbers, naming the first bad one. Reads in blocks."""
+def design_size(codewords: int, dim: int) -> int:
+    """How many vectors are ample to place this many codewords."""
+    return min(max(_DESIGN_VECTORS, 256 * codewords), _DESIGN_ELEMENTS // dim)
+
+
+def check_values(
+    array: NDArray[Any], name: str, columns: list[int] | None = None, first: int = 0
+) -> None:
+    """Refuse anything but finite real numbers, naming a bad one. Rows count from `first`."""
     if array.dtype.kind not in "biuf":
         raise InputError(f"{name} must hold real numbers, got dtype {array.dtype}")
     if array.dtype.kind != "f" or array.size == 0:
         return
-    if array.ndim > 1 and len(array) == 1:
+    if array.ndim > 2 and len(array) == 1:
         array = array[0]
     limit = min(MAX_MAGNITUDE, float(np.finfo(array.dtype).max))
     step = max(1, _BLOCK_ELEMENTS * len(array) // array.size)
     for start in range(0, len(array), step):
         block = array[start : start + step][..., columns or slice(None)]
         if not -limit <= block.min() <= block.max() <= limit:
-            first = np.argwhere(~(np.abs(block) <= limit))[0]
-            value = block[tuple(first)]
-            first[0] += start
+            index = np.argwhere(~(np.abs(block) <= limit))[0]
+            value = block[tuple(index)]
+            index[0] += first + start
             raise InputError(
-                f"{name} holds {'NaN' if np.isnan(value) else value} at index {first.tolist()}; "
+                f"{name} holds {'NaN' if np.isnan(value) else value} at index {index.tolist()}; "
                 f"values must be finite and within ±{MAX_MAGNITUDE:g}"
             )
 
 
-def _as_array(item: Any, dim: int) -> NDArray[Any]:
+def to_array(item: Any) -> NDArray[Any]:
+    """A tensor on any device, an array or nested lists, as an array."""
     if isinstance(item, Tensor):
         item = item.detach().cpu()
         item = item.float() if item.dtype == torch.bfloat16 else item  # NumPy has no bfloat16
-    array = np.asanyarray(item)
+    return np.asanyarray(item)
+
+
+def _as_array(item: Any, dim: int) -> NDArray[Any]:
+    array = to_array(item)
     if array.ndim < 2 or array.shape[-1] != dim:
         raise InputError(f"data must be [..., T, {dim}], got shape {array.shape}")
     check_values(array, "the data")

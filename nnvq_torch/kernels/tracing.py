@@ -11,3 +11,8 @@ def exporting() -> bool:
 def compiling() -> bool:
     """True inside `torch.compile`, which can step out of its graph for a call."""
     return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+
+
+def tracing() -> bool:
+    """True in either of those."""
+    return torch.compiler.is_compiling() or exporting()

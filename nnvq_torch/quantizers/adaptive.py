@@ -10,7 +10,7 @@ from torch import Tensor
 from nnvq_torch.errors import check_float, check_int
 from nnvq_torch.kernels.tracing import exporting
 from nnvq_torch.metrics import CodeUsage
-from nnvq_torch.quantizers.base import Decoded, Quantizer, masked_mean
+from nnvq_torch.quantizers.base import Decoded, Quantizer, mean_error, present
 from nnvq_torch.quantizers.codewords import Codewords
 from nnvq_torch.quantizers.units import Units
 from nnvq_torch.ranks import Ranks
@@ -80,31 +80,30 @@ class AdaptiveQuantizer(Quantizer):
     def _restore(self, output: Tensor) -> Tensor:
         return self.units.restore(output)
 
-    def _track(self, x: Tensor, mask: Tensor, rate: float, ranks: Ranks) -> None:
+    def _track(self, x: Tensor, mask: Tensor | None, rate: float, ranks: Ranks) -> None:
         """Move the running statistics a share `rate` toward this batch."""
-        self.units.update(x[mask], rate, ranks)
+        self.units.update(present(x, mask), rate, ranks)
 
-    def _loss(self, z: Tensor, mask: Tensor, codes: Tensor, decoded: Decoded) -> Tensor:
+    def _loss(self, z: Tensor, mask: Tensor | None, codes: Tensor, decoded: Decoded) -> Tensor:
         """The loss that trains this module's own weights."""
-        return masked_mean((decoded.output - z).square().mean(-1), mask)
+        return mean_error(decoded.output, z, mask)
 
     def _learn(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        present = x.new_ones(x.shape[:2], dtype=torch.bool) if mask is None else mask
         ranks, source, stages = Ranks.current(self.sync_ranks), None, None
-        if self.training and not self.frozen and not exporting() and self._adapt(x, present, ranks):
+        if self.training and not self.frozen and not exporting() and self._adapt(x, mask, ranks):
             source = generator(int(self.batches_seen))
             stages = draw_stages(self.stages, self.stage_dropout, source)
         z, state = self.units.normalise(x), x.new_zeros((len(x), self.state_size))
         codes, decoded = self._quantize(z, mask, state, self.search_settings(stages=stages))
         if source is not None:
-            self._tend_codewords(z, present, codes, decoded, source, ranks, follow=True)
-        return codes, decoded.output.detach(), self._loss(z, present, codes, decoded)
+            self._tend_codewords(z, mask, codes, decoded, source, ranks, follow=True)
+        return codes, decoded.output.detach(), self._loss(z, mask, codes, decoded)
 
     @torch.no_grad()
-    def _adapt(self, x: Tensor, mask: Tensor, ranks: Ranks) -> bool:
+    def _adapt(self, x: Tensor, mask: Tensor | None, ranks: Ranks) -> bool:
         """Update the weights before a training call. False if no rank has a frame."""
-        frames = mask.new_zeros(ranks.count, dtype=torch.int64)
-        frames[ranks.rank] = mask.sum()
+        frames = x.new_zeros(ranks.count, dtype=torch.int64)
+        frames[ranks.rank] = x.shape[:2].numel() if mask is None else mask.sum()
         ranks.add_up([frames])
         if not frames.any():
             return False
@@ -112,7 +111,8 @@ class AdaptiveQuantizer(Quantizer):
         if seen == 0:
             fullest = int(frames.argmax())
             if ranks.rank == fullest:
-                self._initialise(x, mask, generator(seen))
+                every = x.new_ones(x.shape[:2], dtype=torch.bool)
+                self._initialise(x, every if mask is None else mask, generator(seen))
             ranks.copy_from(fullest, self.state_dict().values())
         else:
             self.codewords.apply_pending()
@@ -124,7 +124,7 @@ class AdaptiveQuantizer(Quantizer):
     def _tend_codewords(
         self,
         z: Tensor,
-        mask: Tensor,
+        mask: Tensor | None,
         codes: Tensor,
         decoded: Decoded,
         source: torch.Generator,
@@ -133,16 +133,18 @@ class AdaptiveQuantizer(Quantizer):
         follow: bool,
     ) -> None:
         """Count the codes, and choose the codewords' next moves."""
-        codes, error = codes[mask], (z - decoded.output)[mask]
+        codes, error = present(codes, mask), present(z - decoded.output, mask)
         counts = self.codewords.observe(codes, ranks)
         if not self.codewords.weight.requires_grad:
             return
-        if decoded.gain is not None:
-            gain = decoded.gain.expand_as(z)[mask]
-            if follow:
-                self.codewords.follow(codes, counts, error, gain, ranks)
-            error = error / gain
-        self.codewords.revive(codes, error, source, ranks)
+        gain = (
+            decoded.gain
+            if decoded.gain is None or not decoded.gain.ndim
+            else present(decoded.gain, mask)
+        )
+        if follow and gain is not None:
+            self.codewords.follow(codes, counts, error, gain, ranks)
+        self.codewords.revive(codes, error, 1.0 if gain is None else gain, source, ranks)
 
 
 def draw_stages(stages: int, dropout: float, source: torch.Generator) -> int:

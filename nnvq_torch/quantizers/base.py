@@ -169,7 +169,7 @@ class Quantizer(nn.Module, ABC):
                 output = state.new_empty((layout.rows, layout.frames, self.dim))
             else:
                 output, state, _ = self._decode(layout.pack(codes), layout.mask, state)
-            output = layout.unpack(self._restore(output), 0)
+            output = layout.unpack(self._restore(output), 0).contiguous()
         return output.to(self._output_like.dtype), layout.unpack_state(state)
 
     def bits_per_vector(self, codes: Tensor) -> float:
@@ -253,9 +253,9 @@ class Quantizer(nn.Module, ABC):
         """From the model's units to the input's."""
         return output
 
-    def _unpredicted(self, offsets: Tensor) -> Tensor:
-        """What is left to code of `[rows, T, dim]` offsets from the mean."""
-        return offsets
+    def _expected(self, x: Tensor) -> Tensor:
+        """What could be predicted of each of `[rows, T, dim]` frames, without coding it."""
+        return self.like.clone().expand_as(x)
 
     def _attributes(self, names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in f"{names} commitment rate_penalty".split()}
@@ -284,10 +284,11 @@ class Quantizer(nn.Module, ABC):
         with self._full_precision():
             codes, output, loss = self._learn(packed.detach(), layout.mask)
             output = self._restore(output)
-            pull = self.commitment * (packed - output).square()
-            pull = pull + self.rate_penalty * self._unpredicted(packed - self.like).square()
-        quantized = layout.unpack(output, 0) + (x - x.detach())
-        loss = loss + masked_mean(pull.mean(-1), layout.mask)
+            loss = loss + self.commitment * mean_error(packed, output, layout.mask)
+            loss = loss + self.rate_penalty * mean_error(
+                packed, self._expected(packed), layout.mask
+            )
+        quantized = (x - x.detach()).add_(layout.unpack(output, 0))
         return Quantized(quantized.to(self._output_like.dtype), layout.unpack(codes, ABSENT), loss)
 
     def _quantize(
@@ -315,6 +316,18 @@ class Quantizer(nn.Module, ABC):
             return converted
 
         return super()._apply(at_least_float32, recurse)
+
+
+def mean_error(first: Tensor, second: Tensor, mask: Tensor | None) -> Tensor:
+    """The mean squared difference of the `[rows, T, dim]` frames that are present."""
+    if mask is None:
+        return nn.functional.mse_loss(first, second)
+    return masked_mean((first - second).square().mean(-1), mask)
+
+
+def present(frames: Tensor, mask: Tensor | None) -> Tensor:
+    """`[rows, T, width]` to `[N, width]`, without the padding."""
+    return frames.flatten(0, 1) if mask is None else frames[mask]
 
 
 def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:

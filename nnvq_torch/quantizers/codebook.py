@@ -2,13 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from nnvq_torch.clustering.lloyd import Cells
 from nnvq_torch.clustering.residual import Design, search_stages
-from nnvq_torch.data.sequences import Sequences
-from nnvq_torch.kernels.tracing import exporting
+from nnvq_torch.data.sequences import Sequences, design_size
+from nnvq_torch.kernels.cells import Cells
 from nnvq_torch.metrics import decibels, usage_of_counts
 from nnvq_torch.quantizers.adaptive import SETTLED_BATCHES, AdaptiveQuantizer
 from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY, Decoded, Search
@@ -16,8 +16,9 @@ from nnvq_torch.quantizers.progress import Fitting, Snapshot
 from nnvq_torch.quantizers.settings import FitSettings
 from nnvq_torch.seeding import generator
 
-_DECODE_ELEMENTS = 1 << 22
-_LLOYD_STEPS = 50
+_ANNEALED_STEPS = 50
+_QUICK_VECTORS = 768  # for each codeword, where no steps are asked for
+_MEASURED_VECTORS = 2048
 
 
 class CodebookVQ(AdaptiveQuantizer):
@@ -27,7 +28,8 @@ class CodebookVQ(AdaptiveQuantizer):
     `stage_dropout` is how often a training `forward` uses only some of the stages. See
     `Quantizer` for `commitment` and `rate_penalty`.
 
-    `fit` is LBG. Its `steps` bounds the Lloyd steps of each stage, and `temperature=1` anneals.
+    `fit` is LBG. Each stage ends with one Lloyd step on a sample, or with up to `steps` on a larger
+    one. `temperature=1` anneals.
     """
 
     fit_options = ("steps", "temperature")
@@ -66,22 +68,33 @@ class CodebookVQ(AdaptiveQuantizer):
         return words
 
     def _fit(self, data: Sequences, settings: FitSettings, fitting: Fitting) -> None:
-        vectors = data.design_vectors(self.codebook_size, fitting.seed, self.like)
-        self.units.reset(vectors)
+        temperature = settings.temperature or 0.0
+        steps = settings.steps or (_ANNEALED_STEPS if temperature else 1)
+        count = design_size(self.codebook_size, self.dim)
+        if steps == 1:
+            count = min(count, _QUICK_VECTORS * max(self.codebook_size, 100))
+        vectors = data.sample(count, np.random.default_rng(fitting.seed), self.like)
+        self.units.reset(vectors[:_MEASURED_VECTORS])
         vectors = self.units.normalise(vectors)
-        steps, temperature = settings.steps or _LLOYD_STEPS, settings.temperature or 0.0
         design = Design(self.codebook_size, self.beam, steps, temperature)
         snapshot = fitting.snapshot()
         done = snapshot.tensors["codebooks"].to(vectors) if snapshot else self.codewords.weight[:0]
         for stage in range(len(done), self.stages):
             watch = _Reporter(fitting, stage, self.stages, design.steps_in_all)
-            done = design.add_stage(vectors, done, generator(fitting.seed, stage), watch)
+            done = design.add_stage(
+                vectors, done, generator(fitting.seed, stage), watch if fitting.callback else None
+            )
             self.codewords.weight[: stage + 1] = done
             if fitting.checkpoints:
                 step = (stage + 1) * design.steps_in_all
                 fitting.checkpoints.write(Snapshot({"codebooks": done}, {"step": step}))
             watch.finish()
-        self.codewords.reset(done, search_stages(vectors[: 1 << 16], done, self.beam)[:, 0])
+        self.codewords.reset(
+            done,
+            search_stages(
+                vectors[: max(_MEASURED_VECTORS, 32 * self.codebook_size)], done, self.beam
+            )[:, 0],
+        )
         self.codewords.idle.zero_()
         self.batches_seen.fill_(SETTLED_BATCHES)
         fitting.ranks.copy_from(0, self.state_dict().values())
@@ -94,10 +107,7 @@ class CodebookVQ(AdaptiveQuantizer):
         return codes.unflatten(0, z.shape[:2]), state
 
     def _decode(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
-        flat, rows = codes.flatten(0, 1), max(1, _DECODE_ELEMENTS // (self.stages * self.dim))
-        blocks = [flat] if exporting() else flat.split(rows)
-        output = torch.cat([self.codewords(block).sum(-2) for block in blocks])
-        return Decoded(output.unflatten(0, codes.shape[:2]), state, state.new_ones(()))
+        return Decoded(self.codewords.total(codes), state, state.new_ones(()))
 
     def _initialise(self, x: Tensor, mask: Tensor, source: torch.Generator) -> None:
         self.units.reset(x[mask])

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from nnvq_torch.clustering.lloyd import cell_sums
 from nnvq_torch.clustering.residual import Design, search_stages
+from nnvq_torch.kernels.cells import cell_sums
+from nnvq_torch.kernels.tracing import exporting
 from nnvq_torch.metrics import CodeUsage, code_counts, usage_of_counts
 from nnvq_torch.ranks import Ranks
 
@@ -42,6 +43,21 @@ class Codewords(nn.Module):
         words = nn.functional.embedding(codes.clamp(min=0) + first, self.weight.flatten(0, 1))
         return words * (codes >= 0)[..., None]
 
+    def total(self, codes: Tensor) -> Tensor:
+        """`forward`, added up over the stages."""
+        if exporting():
+            return self(codes).sum(-2)
+        flat = codes.reshape(-1, codes.shape[-1])
+        first = torch.arange(codes.shape[-1], device=codes.device) * self.weight.shape[1]
+        present = (flat >= 0).to(self.weight.dtype)
+        sums = nn.functional.embedding_bag(
+            flat.clamp(min=0) + first,
+            self.weight.flatten(0, 1),
+            mode="sum",
+            per_sample_weights=present,
+        )
+        return sums.unflatten(0, codes.shape[:-1])
+
     def draw(self, source: torch.Generator | None) -> None:
         """Start from Gaussian codewords, each stage half the size of the one before."""
         sizes = 0.5 ** torch.arange(len(self.weight))[:, None, None]
@@ -50,7 +66,8 @@ class Codewords(nn.Module):
     @torch.no_grad()
     def design(self, vectors: Tensor, source: torch.Generator) -> None:
         """Start from a quick LBG design on `[N, dim]` vectors."""
-        effort = Design(self.weight.shape[1], beam=8, steps=12)
+        effort = Design(self.weight.shape[1], beam=8, steps=4)
+        vectors = vectors[torch.randperm(len(vectors), generator=source).to(vectors.device)]
         codebooks = self.weight[:0]
         for _ in self.weight:
             codebooks = effort.add_stage(vectors, codebooks, source)
@@ -99,26 +116,33 @@ class Codewords(nn.Module):
         slowly to keep up with a host's latents.
         """
         stages, size, _ = self.weight.shape
-        terms = torch.cat([error * gain, gain.square().expand_as(error)], 1)
+        weights = gain.square().expand(len(error), -1 if gain.ndim else 1)
+        terms = torch.cat([error * gain, weights], 1)
         sums = torch.stack([cell_sums(terms, column + 1, size + 1)[1:] for column in codes.T])
         ranks.add_up([sums])
-        pull, weight = sums.chunk(2, -1)
+        pull, weight = sums.tensor_split([error.shape[1]], -1)
         # Every stage sees the same error, so together they must not remove it more than once.
         rate = (counts / self.counts.clamp(min=1)).clamp(max=1 / stages)
         self.pending.copy_(rate[..., None] * pull / weight.clamp(min=1e-12))
 
     @torch.no_grad()
     def revive(
-        self, codes: Tensor, error: Tensor, generator: torch.Generator, ranks: Ranks
+        self,
+        codes: Tensor,
+        error: Tensor,
+        gain: Tensor | float,
+        generator: torch.Generator,
+        ranks: Ranks,
     ) -> None:
         """Choose to move dead codewords beside those of badly coded vectors.
 
-        `error`, `[N, dim]`, is how far each vector lies from its codewords.
+        `error`, `[N, dim]`, is what the output misses, and a codeword counts `gain` times in it.
         """
         _, size, dim = self.weight.shape
         dead = self.idle >= _PATIENCE * size
         if not dead.any():
             return
+        error = error / gain
         # In many dimensions a codeword placed on a vector would win that vector and no other.
         reach = min(1, 1.5 / dim**0.5)
         for stage, column in enumerate(codes.T):

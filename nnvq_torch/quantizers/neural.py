@@ -1,7 +1,6 @@
 """What the neural quantizers share: the search through their decoder, and `fit`."""
 
 import functools
-import math
 from abc import abstractmethod
 from typing import Any, NamedTuple
 
@@ -31,7 +30,6 @@ _VALIDATION_VECTORS = 1 << 15
 _MIN_VECTORS_TO_SPLIT = 1000
 _START_VECTORS = 1 << 16  # what the data-dependent weights start from
 _PIECE = 512  # the longest sequence used for those two
-_DECODE_FRAMES = 1 << 15  # decoded at once
 _BATCH_FRAMES = 2048
 _EPOCHS = 100
 _MIN_STEPS, _MAX_STEPS = 300, 6000
@@ -55,6 +53,8 @@ class Plan(NamedTuple):
 
 class NeuralQuantizer(AdaptiveQuantizer):
     """A quantizer whose decoder is a network with state."""
+
+    _state_sizes: list[int]  # of the parts that the search keeps apart
 
     def _fit(self, data: Sequences, settings: FitSettings, fitting: Fitting) -> None:
         plan = self._plan(data, settings)
@@ -102,24 +102,30 @@ class NeuralQuantizer(AdaptiveQuantizer):
     def _search(
         self, z: Tensor, mask: Tensor | None, state: Tensor, search: Search
     ) -> tuple[Tensor, Tensor]:
-        step = self._stepper(search, z.shape[0] * z.shape[1])
+        parts = state.split_with_sizes(self._state_sizes, 1)
+        if exporting():
+            return beam_search(self._stepper(search, 0), z, mask, parts, search.lookahead)
         rows = max(1, 4 * block_elements(z.device) // (search.beam * self._path_elements()))
-        if exporting() or len(z) <= rows:
-            return beam_search(step, z, mask, state, search.lookahead)
-        blocks = [slice(first, first + rows) for first in range(0, len(z), rows)]
-        found = [
-            beam_search(step, z[b], _part(mask, b), state[b], search.lookahead) for b in blocks
-        ]
+        with torch.inference_mode():  # small operations cost a third less in it
+            step = self._stepper(search, z.shape[0] * z.shape[1])
+            if len(z) <= rows:
+                found = [beam_search(step, z, mask, parts, search.lookahead)]
+            else:
+                found = [
+                    beam_search(step, z[b], _part(mask, b), [p[b] for p in parts], search.lookahead)
+                    for b in (slice(first, first + rows) for first in range(0, len(z), rows))
+                ]
         return torch.cat([codes for codes, _ in found]), torch.cat([last for _, last in found])
 
     def _decode(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
-        if exporting() or codes[..., 0].numel() <= _DECODE_FRAMES:
+        at_once = 1 + 2 * block_elements(codes.device) // max(self.state_size, self.dim)
+        if exporting() or codes[..., 0].numel() <= at_once:
             return self._decode_block(codes, mask, state)
-        if len(codes) > _DECODE_FRAMES:
+        if len(codes) > at_once:
             halves = slice(len(codes) // 2), slice(len(codes) // 2, None)
             parts = [self._decode(codes[h], _part(mask, h), state[h]) for h in halves]
             return _join(parts, 0, torch.cat([part.state for part in parts]))
-        frames, parts = _DECODE_FRAMES // len(codes), []
+        frames, parts = at_once // len(codes), []
         for first in range(0, codes.shape[1], frames):
             span = np.s_[:, first : first + frames]
             parts.append(self._decode_block(codes[span], _part(mask, span), state))
@@ -202,17 +208,10 @@ def _part(mask: Tensor | None, index: Any) -> Tensor | None:
 
 
 def _join(parts: list[Decoded], axis: int, state: Tensor) -> Decoded:
-    gains = [part.gain for part in parts if part.gain is not None]
+    # Only training reads the gains.
+    gains = [part.gain for part in parts if part.gain is not None and torch.is_grad_enabled()]
     output = torch.cat([part.output for part in parts], axis)
     return Decoded(output, state, torch.cat(gains, axis) if gains else None)
-
-
-@torch.no_grad()
-def draw_linear(layer: nn.Linear, source: torch.Generator | None, gain: float = 1.0) -> None:
-    """Draw a layer's weights as torch does, times `gain`, from `source`."""
-    bound = gain / math.sqrt(layer.in_features)
-    for parameter in layer.parameters():
-        parameter.copy_(torch.empty(parameter.shape).uniform_(-bound, bound, generator=source))
 
 
 def last_present(values: Tensor, start: Tensor, mask: Tensor | None) -> Tensor:

@@ -11,17 +11,18 @@ from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import check_int
 from nnvq_torch.kernels.nearest import nearest
 from nnvq_torch.kernels.paths import Extensions, cheapest, follow
-from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY, Decoded, Search, masked_mean
+from nnvq_torch.kernels.tracing import exporting
+from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY, Decoded, Search, mean_error
+from nnvq_torch.quantizers.memory import draw_linear, soft_limit
 from nnvq_torch.quantizers.neural import (
     MAX_HIDDEN,
     NeuralQuantizer,
     Plan,
-    draw_linear,
     last_present,
 )
 from nnvq_torch.quantizers.progress import Fitting
 from nnvq_torch.quantizers.scoring import score
-from nnvq_torch.quantizers.search import Step
+from nnvq_torch.quantizers.search import State, Step
 from nnvq_torch.quantizers.settings import FitSettings
 from nnvq_torch.quantizers.streams import Batch
 from nnvq_torch.quantizers.training import Outcome, Phase
@@ -29,6 +30,7 @@ from nnvq_torch.ranks import Ranks
 
 _MAX_FEEDBACK_GAIN = 0.995
 _GREEDY = Search(beam=1, lookahead=0, stages=1)
+_FEW_VALUES = 2048  # below this, one slow call beats the four of `soft_limit`
 _ENCODER_SHARE = 0.2  # of the training steps
 
 
@@ -44,7 +46,7 @@ class Network(nn.Module):
     def forward(self, x: Tensor, mask: Tensor | None, state: Tensor) -> tuple[Tensor, Tensor]:
         """Outputs for `[rows, T, dim]`, and the state after each row's last present frame."""
         if self.feedback is None:
-            return self.output(self.input(x).tanh()), state
+            return self.output(soft_limit(self.input(x))), state
         feedback, hidden, history = self.contraction(), state, []
         for drive in self.input(x).unbind(1):
             hidden = self.advance(drive, hidden, feedback)
@@ -55,7 +57,9 @@ class Network(nn.Module):
     @staticmethod
     def advance(drive: Tensor, hidden: Tensor, feedback: Tensor) -> Tensor:
         """The next hidden values, from `drive` = W x + b."""
-        return (drive + hidden @ feedback).tanh()
+        total = drive + hidden @ feedback
+        few = not exporting() and total.numel() < _FEW_VALUES
+        return total.tanh_() if few else soft_limit(total)
 
     def contraction(self) -> Tensor:
         """S, shrunk if need be to a norm below one, so the state forgets rounding differences."""
@@ -117,6 +121,7 @@ class NNVQ(NeuralQuantizer):
         self.recurrent, self.learn_codebook = bool(recurrent), bool(learn_codebook)
         self.use_encoder = bool(use_encoder)
         self.state_size = self.hidden if recurrent else 0
+        self._state_sizes = [self.state_size]
         self.encoder = Network(self.dim, self.hidden, self.recurrent)
         self.decoder = Network(self.dim, self.hidden, self.recurrent)
         self._draw_first_weights()
@@ -153,12 +158,14 @@ class NNVQ(NeuralQuantizer):
         drives = decoder.input(self.codewords.weight[0])
         kept = search.beam if search.lookahead else 1
 
-        def step(x: Tensor, state: Tensor, cost: Tensor) -> tuple[Extensions, Tensor]:
-            hidden = decoder.advance(drives, state[:, :, None], feedback)
+        def step(x: Tensor, state: State, cost: Tensor) -> tuple[Extensions, State]:
+            hidden = decoder.advance(
+                drives, state[0].reshape(*cost.shape, 1, self.hidden), feedback
+            )
             errors = (decoder.output(hidden) - x[:, :, None]).square_().sum(-1)
             paths = cheapest(cost[..., None] + errors, kept)
             position = paths.parent * self.codebook_size + paths.codes[..., 0]
-            return paths, follow(hidden.flatten(1, 2), position)
+            return paths, [follow(hidden.flatten(1, 2), position).flatten(0, 1)]
 
         return step
 
@@ -172,7 +179,7 @@ class NNVQ(NeuralQuantizer):
     def _path_elements(self) -> int:
         return self.codebook_size * (self.hidden + self.dim)
 
-    def _loss(self, z: Tensor, mask: Tensor, codes: Tensor, decoded: Decoded) -> Tensor:
+    def _loss(self, z: Tensor, mask: Tensor | None, codes: Tensor, decoded: Decoded) -> Tensor:
         """Both networks' losses, so that a host trains both."""
         state = z.new_zeros((len(z), self.state_size))
         if self.use_encoder:
@@ -221,12 +228,12 @@ class NNVQ(NeuralQuantizer):
             self.use_encoder = before
 
     def _encoder_loss(
-        self, z: Tensor, mask: Tensor, codes: Tensor, state: Tensor
+        self, z: Tensor, mask: Tensor | None, codes: Tensor, state: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Equation 5: the distance from the encoder's output to the search's codeword."""
         mapped, state = self.encoder(z, mask, state)
         target = self.codewords(codes)[..., 0, :].detach()
-        return masked_mean((mapped - target).square().mean(-1), mask), state
+        return mean_error(mapped, target, mask), state
 
     @torch.no_grad()
     def _align_codebook(self) -> None:

@@ -1,5 +1,6 @@
 """A quantizer whose memory of past codes moves and scales its codebook."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,36 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from nnvq_torch.errors import check_int
-from nnvq_torch.kernels.paths import Extensions, StageSearch, follow
+from nnvq_torch.kernels.paths import Extensions, StageSearch, flat_parents
 from nnvq_torch.kernels.scan import gated_scan, matrix_scan, previous
 from nnvq_torch.kernels.tracing import exporting
 from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY, Decoded, Search
-from nnvq_torch.quantizers.neural import MAX_HIDDEN, NeuralQuantizer, draw_linear, last_present
+from nnvq_torch.quantizers.memory import Block, draw_linear, gates
+from nnvq_torch.quantizers.neural import MAX_HIDDEN, NeuralQuantizer, last_present
 from nnvq_torch.quantizers.predictor import LinearPredictor
-from nnvq_torch.quantizers.search import Step
+from nnvq_torch.quantizers.search import State, Step
 from nnvq_torch.ranks import Ranks
 
 _MEMORY_RANGE = 3.0
 _OUTPUT_RANGE = 4.0  # of the shift, and of the log of the scale
-_MAX_KEEP = 0.999
 _STAGE_BEAM = 4  # partial sums kept between stages for each path; this needs no look-ahead
-
-
-def _soft_limit(values: Tensor, limit: float) -> Tensor:
-    return (values / limit).tanh() * limit
-
-
-class _Block(nn.Module):
-    """A linear map plus one hidden layer."""
-
-    def __init__(self, inputs: int, width: int, outputs: int) -> None:
-        super().__init__()
-        self.direct = nn.Linear(inputs, outputs)
-        self.hidden = nn.Linear(inputs, width)
-        self.output = nn.Linear(width, outputs, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.direct(x) + self.output(self.hidden(x).relu())
 
 
 class PredictiveNNVQ(NeuralQuantizer):
@@ -85,86 +69,115 @@ class PredictiveNNVQ(NeuralQuantizer):
         self._state_sizes = [1 + self.hidden] + [self.dim] * min(self.stages, 2)
         self.state_size = sum(self._state_sizes)
         self.predictor = LinearPredictor(self.dim)
-        self.cell = _Block(self.dim, 2 * self.hidden, 2 * self.hidden)
-        self.head = _Block(1 + self.hidden, 2 * self.hidden, 2 * self.dim)
+        self.cell = Block(self.dim, 2 * self.hidden, 2 * self.hidden)
+        self.head = Block(1 + self.hidden, 2 * self.hidden, 2 * self.dim)
         self._draw_first_weights()
 
     def arguments(self) -> dict[str, Any]:
         names = "dim codebook_size stages hidden beam lookahead stage_dropout"
         return self._attributes(names)
 
-    def _predict(self, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """The shift and scale, each `[..., dim]`, that `memory` gives the codebook."""
+    def _prediction(self) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        """From memories, `[N, 1 + hidden]`, to the shift and scale that they give the codebook."""
         # Unbounded, one repeated code could drive a shift that only that code cancels: a lock-up.
-        outputs = self.head(_soft_limit(memory, _MEMORY_RANGE))
-        shift, log_scale = _soft_limit(outputs, _OUTPUT_RANGE).chunk(2, -1)
-        # A stream's first frame has nothing to be predicted from, so it gets the data's own scale.
-        unit = 1 + (self.predictor.innovation - 1) * memory[..., :1].detach()
-        return unit * shift, unit * log_scale.exp()
+        head = self.head.bound(2 * _MEMORY_RANGE, 2 / _OUTPUT_RANGE)
+        innovation = self.predictor.innovation.clone()
+        constants = [1, 2 / _MEMORY_RANGE, 0.5, -_OUTPUT_RANGE, 1 / math.log(2)]
+        one, slope, half, lowest, to_binary = innovation.new_tensor(constants).unbind()
+
+        def predict(memory: Tensor) -> tuple[Tensor, Tensor]:
+            # Both are `soft_limit`, with its factors folded into the head.
+            outputs = head((memory * slope).sigmoid_() - half).sigmoid_()
+            shift, log_scale = lowest.add(outputs, alpha=2 * _OUTPUT_RANGE).chunk(2, 1)
+            # A stream's first frame has nothing to be predicted from, so it gets the data's scale.
+            unit = torch.lerp(one, innovation, memory.detach().narrow(1, 0, 1))
+            return unit * shift, unit * (log_scale * to_binary).exp2_()
+
+        return predict
 
     def _memory_update(self, frames: int) -> Callable[[Tensor], tuple[Tensor, ...]]:
         """From first-stage codes to the `keep` and `drive` of h' = keep * h + drive."""
         words = self.codewords.weight[0]
 
-        def gates(chosen: Tensor) -> Tensor:
-            keep, value = self.cell(chosen).chunk(2, -1)
-            # Gates of either sign keep different paths apart, which is what a wide beam needs.
-            keep = _MAX_KEEP * keep.tanh()
-            started = torch.ones_like(keep[..., :1])  # h[0] is 0 in a fresh stream, then 1
-            drive = (1 - keep.square()).sqrt() * value
-            return torch.cat([0 * started, keep, started, drive], -1)
+        def update(chosen: Tensor) -> tuple[Tensor, Tensor]:
+            keep, drive = gates(self.cell(chosen))
+            # h[0] is 0 in a fresh stream, then 1.
+            return nn.functional.pad(keep, (1, 0)), nn.functional.pad(drive, (1, 0), value=1.0)
 
         if exporting() or frames < self.codebook_size:
-            return lambda codes: gates(nn.functional.embedding(codes, words)).chunk(2, -1)
-        table = gates(words.clone())
-        return lambda codes: nn.functional.embedding(codes, table).chunk(2, -1)
+            return lambda codes: update(torch.embedding(words, codes))
+        keeps, drives = update(words.clone())
+        return lambda codes: (torch.embedding(keeps, codes), torch.embedding(drives, codes))
 
-    def _drives(self, codes: Tensor, shift: Tensor, scale: Tensor) -> list[Tensor]:
-        """What `[..., n]` codes add to the first-stage loop and to the later one, if any."""
-        words = self.codewords(codes)
-        first = torch.addcmul(shift, scale, words[..., 0, :])
-        return [first, scale * words[..., 1:, :].sum(-2)] if self.stages > 1 else [first]
+    def _drives(self, words: Tensor, shift: Tensor, scale: Tensor) -> list[Tensor]:
+        """What `[..., n, dim]` codewords add to the first-stage loop and the later one, if any."""
+        first, *later = words.unbind(-2)
+        drives = [torch.addcmul(shift, scale, first)]
+        if self.stages > 1:
+            drives.append(scale * (sum(later[1:], later[0]) if later else 0))
+        return drives
 
     def _emphasis(self, search: Search) -> Tensor | float:
         # A search that looks ahead sees for itself what an error will cost later.
         return 1.0 if search.lookahead else self.predictor.emphasis
 
-    def _unpredicted(self, offsets: Tensor) -> Tensor:
-        carried = offsets[:, :-1] @ self.predictor.matrices[0].clone()
-        return offsets - nn.functional.pad(carried, (0, 0, 1, 0))
+    def _expected(self, x: Tensor) -> Tensor:
+        carried = (x[:, :-1] - self.like) @ self.predictor.matrices[0].clone()
+        return nn.functional.pad(carried, (0, 0, 1, 0)).add_(self.like)
 
     def _stepper(self, search: Search, frames: int) -> Step:
-        extend = StageSearch(self.codewords.weight[: search.stages])
+        weight = self.codewords.weight
+        extend, predict = StageSearch(weight[: search.stages]), self._prediction()
         update = self._memory_update(frames * search.beam)
-        matrices = self.predictor.matrices.unbind()
+        words, dim = weight.flatten(0, 1), self.dim
+        firsts = torch.arange(
+            0, search.stages * weight.shape[1], weight.shape[1], device=weight.device
+        )
+        matrices, emphasis = self.predictor.matrices.unbind(), self._emphasis(search)
         kept = search.beam if search.lookahead else 1
         width = max(search.beam, _STAGE_BEAM * kept) if search.stages > 1 else kept
 
-        emphasis = self._emphasis(search)
-
-        def step(x: Tensor, state: Tensor, cost: Tensor) -> tuple[Extensions, Tensor]:
-            memory, *loops = state.split(self._state_sizes, -1)
-            shift, scale = self._predict(memory)
-            loops = [loop @ matrix for loop, matrix in zip(loops, matrices, strict=False)]
-            paths = extend(emphasis * (x - sum(loops, shift)), emphasis * scale, cost, width)
-            if width > kept:
-                paths = Extensions(*(part[:, :kept] for part in paths))
-            if state.shape[1] > 1:
-                carried = follow(torch.cat([shift, scale, memory, *loops], -1), paths.parent)
-                shift, scale, memory, *loops = carried.split([self.dim] * 2 + self._state_sizes, -1)
-            keep, drive = update(paths.codes[..., 0])
-            loops = list(map(torch.add, loops, self._drives(paths.codes, shift, scale)))
-            return paths, torch.cat([torch.addcmul(drive, keep, memory), *loops], -1)
+        def step(x: Tensor, state: State, cost: Tensor) -> tuple[Extensions, State]:
+            shape = *cost.shape, dim
+            memory, first, *later = state
+            shift, scale = predict(memory)
+            centres = [
+                torch.addmm(shift, first, matrices[0]),
+                *(part @ matrices[1] for part in later),
+            ]
+            target, gain = x - sum(centres[1:], centres[0]).view(shape), scale.view(shape)
+            if isinstance(emphasis, Tensor):
+                target, gain = target.mul_(emphasis), gain * emphasis
+            paths = extend(target, gain, cost, width, kept=kept)
+            if kept > 1:
+                parents = flat_parents(paths.parent, shape[1])
+                memory, scale, *centres = (
+                    v.index_select(0, parents) for v in (memory, scale, *centres)
+                )
+            codes = paths.codes.flatten(0, 1)
+            keep, drive = update(codes.select(1, 0))
+            chosen = torch.embedding(words, codes + firsts if search.stages > 1 else codes)
+            first, *later = self._drives(chosen, centres[0], scale)
+            parts = [torch.addcmul(drive, keep, memory), first, *map(torch.add, later, centres[1:])]
+            return paths, parts
 
         return step
 
     def _decode_block(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
         codes = codes.transpose(0, 1).contiguous()
         memory, *starts = state.split(self._state_sizes, -1)
-        keep, drive = self._memory_update(codes[..., 0].numel())(codes[..., 0].clamp(min=0))
+        first = codes[..., 0].clamp(min=0)  # where it is absent, nothing reads the output
+        keep, drive = self._memory_update(first.numel())(first)
         memories = gated_scan(keep, drive, memory)
-        shift, scale = self._predict(previous(memories, memory))
-        drives = self._drives(codes, shift, scale)
+        predicted = self._prediction()(previous(memories, memory).flatten(0, 1))
+        shift, scale = (part.unflatten(0, codes.shape[:2]) for part in predicted)
+        weight = self.codewords.weight
+        words = (
+            self.codewords(codes)
+            if self.stages > 1
+            else torch.embedding(weight[0], first[..., None])
+        )
+        drives = self._drives(words, shift, scale)
         with torch.no_grad():
             loops = list(map(matrix_scan, self.predictor.matrices, drives, starts))
         output = sum(loops[1:], loops[0])
@@ -207,7 +220,7 @@ class PredictiveNNVQ(NeuralQuantizer):
         z[:, 1:] /= self.predictor.innovation
         self.codewords.design(z[mask], source)
 
-    def _track(self, x: Tensor, mask: Tensor, rate: float, ranks: Ranks) -> None:
+    def _track(self, x: Tensor, mask: Tensor | None, rate: float, ranks: Ranks) -> None:
         super()._track(x, mask, rate, ranks)
         self.predictor.observe(self.units.tame(x), mask, rate, ranks)
         seen = int(self.batches_seen)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from nnvq_torch.quantizers.base import present
 from nnvq_torch.ranks import Ranks
 
 # The predictor is fed quantized values. Fitting it as if they held this much noise, as a share of
@@ -38,9 +39,10 @@ class LinearPredictor(nn.Module):
         self.register_buffer("pairs", torch.zeros(()))  # how many the moments rest on
 
     @torch.no_grad()
-    def observe(self, z: Tensor, mask: Tensor, rate: float, ranks: Ranks) -> None:
+    def observe(self, z: Tensor, mask: Tensor | None, rate: float, ranks: Ranks) -> None:
         """Take in normalised sequences `[rows, T, dim]`, forgetting a share `rate` of the past."""
-        before, after = z[:, :-1][mask[:, 1:]], z[:, 1:][mask[:, 1:]]
+        paired = None if mask is None else mask[:, 1:]
+        before, after = present(z[:, :-1], paired), present(z[:, 1:], paired)
         sums = torch.stack([before.T @ before, before.T @ after, after.T @ after])
         count = z.new_full((), len(before))
         ranks.add_up([sums, count])

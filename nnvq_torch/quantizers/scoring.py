@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nnvq_torch.data.sequences import Sequences
-from nnvq_torch.metrics import CodeUsage, code_counts, decibels, usage_of_counts
+from nnvq_torch.metrics import CodeUsage, RunningError, code_counts, usage_of_counts
 from nnvq_torch.quantizers.adaptive import AdaptiveQuantizer
 from nnvq_torch.quantizers.base import Quantizer
 from nnvq_torch.seeding import generator
@@ -29,19 +29,13 @@ def score(
     model: Quantizer, data: Sequences, encode: Callable[[Tensor, Tensor], Tensor] | None = None
 ) -> Score:
     """Encode each sequence from a fresh state, with `model.encode` by default, and decode it."""
-    origin = model.like.cpu().double()  # sums of squares about zero would cancel on offset data
-    total, power, error = torch.zeros(3, data.dim, dtype=torch.float64)
+    error = RunningError()
     counts = torch.zeros(model.stages, model.codebook_size, dtype=torch.int64)
     for x, mask in data.batches(model.like):
         codes = (encode or model.encode)(x, mask)
-        vectors, decoded = (part[mask].cpu().double() for part in (x, model.decode(codes)))
-        total += (vectors - origin).sum(0)
-        power += (vectors - origin).square().sum(0)
-        error += (vectors - decoded).square().sum(0)
+        error.add(x[mask], model.decode(codes)[mask])
         counts += code_counts(codes, model.codebook_size).cpu()
-    variance = max(0.0, float((power / data.total - (total / data.total).square()).mean()))
-    mse = float(error.mean()) / data.total
-    return Score(decibels(variance, mse), mse, model.mean_bits(counts), usage_of_counts(counts))
+    return Score(error.snr_db, error.mse, model.mean_bits(counts), usage_of_counts(counts))
 
 
 def recovers(model: AdaptiveQuantizer, data: Sequences) -> bool:

@@ -1,5 +1,6 @@
 """The beam search through a recurrent decoder."""
 
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import torch
@@ -7,38 +8,42 @@ from torch import Tensor
 
 from nnvq_torch.kernels.paths import Extensions, follow
 
+_FRAMES_AT_ONCE = 32
 _MAX_PIECES = 1024  # a tensor for each frame of a long stream would outweigh the stream
+
+
+State = Sequence[Tensor]  # its parts, each `[rows * paths, size]`
 
 
 class Step(Protocol):
     """One frame of a decoder, tried with every code on every path."""
 
-    def __call__(self, x: Tensor, state: Tensor, cost: Tensor) -> tuple[Extensions, Tensor]:
+    def __call__(self, x: Tensor, state: State, cost: Tensor) -> tuple[Extensions, State]:
         """The best extensions, cheapest first, and their states.
 
-        `x` is `[rows, 1, dim]`, `state` is `[rows, paths, size]`, `cost` is `[rows, paths]`.
+        `x` is `[rows, 1, dim]`, and `cost` is `[rows, paths]`.
         """
 
 
 def beam_search(
-    step: Step, x: Tensor, mask: Tensor | None, state: Tensor, lookahead: int
+    step: Step, x: Tensor, mask: Tensor | None, state: State, lookahead: int
 ) -> tuple[Tensor, Tensor]:
     """Codes `[rows, T, stages]` for `x`, `[rows, T, dim]`, and the state after the last frame.
 
     No code depends on more than `lookahead` later frames, which also bounds the memory held.
     `mask` is true for the leading frames of each row; the padding after them decides nothing.
     """
-    last_state, state, cost = state, state[:, None], x.new_zeros((len(x), 1))
+    cost, last_state = x.new_zeros((x.shape[0], 1)), x if mask is None else _best(state, len(x))
     undecided: list[Extensions] = []
     decided: list[Tensor] = []
     joined: list[Tensor] = []
-    for time in range(x.shape[1]):
+    for time, frame in enumerate(_frames(x)):
         if len(decided) >= _MAX_PIECES:
             joined.append(torch.cat(decided, 1))
             decided.clear()
-        paths, state = step(x[:, time, None], state, cost)
+        paths, state = step(frame, state, cost)
         if mask is not None:
-            last_state = torch.where(mask[:, time, None], state[:, 0], last_state)
+            last_state = torch.where(mask[:, time, None], _best(state, len(x)), last_state)
         if paths.cost.shape[1] == 1:
             decided.append(paths.codes)
             continue
@@ -55,7 +60,23 @@ def beam_search(
             cost[:, 1:].masked_fill_(~mask[:, time + 1, None], torch.inf)
     if undecided:
         decided.append(_decide(undecided, len(undecided))[0])
-    return torch.cat(joined + decided, 1), state[:, 0] if mask is None else last_state
+    return torch.cat(joined + decided, 1), _best(state, x.shape[0]) if mask is None else last_state
+
+
+def _best(state: State, rows: int) -> Tensor:
+    """The state of each row's cheapest path, `[rows, state_size]`."""
+    return torch.cat(
+        [part if part.shape[0] == rows else part[:: len(part) // rows] for part in state], 1
+    )
+
+
+def _frames(x: Tensor) -> Iterator[Tensor]:
+    """Each `[rows, 1, dim]` frame, laid out a few at a time so that its rows lie together."""
+    if x.shape[1] == 1:
+        yield x
+        return
+    for span in x.split(_FRAMES_AT_ONCE, 1):
+        yield from span.transpose(0, 1).contiguous().unsqueeze(2).unbind()
 
 
 def _decide(history: list[Extensions], count: int) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from nnvq_torch.errors import InputError
 from nnvq_torch.optim.annealed import AnnealedOptimizer
-from nnvq_torch.quantizers.base import Quantizer
 from nnvq_torch.quantizers.progress import Fitting, Snapshot, prefixed, section
 from nnvq_torch.quantizers.streams import Batch, Streams
 from nnvq_torch.seeding import generator
@@ -50,7 +49,7 @@ class Phase:
 class Trainer:
     """Runs phases in turn with Adam, a falling learning rate and transient annealing noise."""
 
-    model: Quantizer
+    model: nn.Module
     phases: list[Phase]
     streams: Streams
     learning_rate: float
@@ -83,7 +82,7 @@ class _PhaseRun:
         self.rows = slice(
             count * ranks.rank // ranks.count, count * (ranks.rank + 1) // ranks.count
         )
-        self.states = self.model.like.new_zeros((count, phase.state_size))
+        self.states = self.parameters[0].new_zeros((count, phase.state_size))
         self.done, self.best_score = 0, -math.inf
         self.best: dict[str, Tensor] = {}
         if snapshot is None:
@@ -155,7 +154,7 @@ class _PhaseRun:
             _UNSOUND_DB if score > self.best_score and not self.phase.is_sound() else 0
         )
         # Ranks on unlike hardware must still keep the same weights.
-        agreed = self.model.like.new_tensor(merit)
+        agreed = self.states.new_tensor(merit)
         self.ranks.copy_from(0, [agreed])
         if agreed > self.best_score:
             self.best_score = float(agreed)

@@ -103,7 +103,7 @@ class TreeVQ(Quantizer):
         from nnvq_torch.entropy.huffman import HuffmanCode
 
         self._check_fitted()
-        return HuffmanCode(self.code_lengths.tolist())
+        return HuffmanCode(self.code_lengths.cpu().numpy())
 
     def prepare_export(self) -> None:
         _ = self.tree.search.table, self.tree.levels, self.tree.codes, self.tree.leaves

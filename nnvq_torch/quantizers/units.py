@@ -7,7 +7,7 @@ from nnvq_torch.ranks import Ranks
 
 _OUTLIER = 30.0  # in standard deviations: one wild value must not set the scale for many batches
 _FARTHEST = 1e12  # in units: squared distances stay finite in float32
-_PROBE = 4096  # vectors that tell what is wild
+_PROBE = 1024  # vectors that tell what is wild
 _TINY = 1e-30
 
 
@@ -24,7 +24,7 @@ class Units(nn.Module):
 
     def normalise(self, x: Tensor) -> Tensor:
         """From the input's units to the model's."""
-        return ((x - self.mean) / self.spread).clamp(-_FARTHEST, _FARTHEST)
+        return (x - self.mean).div_(self.spread).clamp_(-_FARTHEST, _FARTHEST)
 
     def restore(self, y: Tensor) -> Tensor:
         """From the model's units to the input's."""
@@ -50,7 +50,11 @@ class Units(nn.Module):
         """Move a share `rate` of the way toward the statistics of `[N, dim]` vectors."""
         z = self.tame(vectors)
         totals = torch.cat(
-            [z.sum(0), z.square().sum()[None] / z.shape[1], z.new_full((1,), len(z))]
+            [
+                z.sum(0),
+                torch.linalg.vector_norm(z).square()[None] / z.shape[1],
+                z.new_full((1,), len(z)),
+            ]
         )
         ranks.add_up([totals])
         shift, power = rate * totals[:-2] / totals[-1], totals[-2] / totals[-1]
@@ -61,4 +65,4 @@ class Units(nn.Module):
     def tame(self, x: Tensor) -> Tensor:
         """`normalise`, with outliers cut back for use in statistics."""
         limit = _OUTLIER * len(self.mean) ** 0.5  # one dimension may hold all of the variance
-        return self.normalise(x).clamp(-limit, limit)
+        return (x - self.mean).div_(self.spread).clamp_(-limit, limit)

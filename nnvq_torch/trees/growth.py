@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from nnvq_torch.clustering.genetic import Evolution, to_sets
-from nnvq_torch.clustering.lloyd import cell_sums
+from nnvq_torch.kernels.cells import Cells
 from nnvq_torch.kernels.nearest import block_elements
 from nnvq_torch.trees.tree import Tree
 
@@ -27,32 +27,6 @@ class SplitRule(Protocol):
         """`work` is what one Lloyd step of one string costs over all the nodes being split."""
 
 
-class Cells(NamedTuple):
-    """What each node holds of the vectors."""
-
-    counts: Tensor  # [nodes]
-    pull: Tensor  # [nodes, dim], the sum of the vectors' offsets from their node's centre
-    errors: Tensor  # [N], each vector's squared distance from that centre
-    distortions: Tensor  # [nodes], the sum of those, in float64
-
-    @staticmethod
-    def of(x: Tensor, labels: Tensor, centres: Tensor) -> "Cells":
-        """Measure `[N, dim]` vectors in blocks, so that they are never copied whole."""
-        pull, errors = torch.zeros_like(centres), x.new_empty(len(x))
-        step = max(len(centres), 2 * block_elements(x.device) // x.shape[1])
-        for start in range(0, len(x), step):
-            span = slice(start, start + step)
-            offsets = centres.index_select(0, labels[span]).neg_().add_(x[span])
-            pull += cell_sums(offsets, labels[span], len(centres))
-            errors[span] = torch.linalg.vector_norm(offsets, dim=1).square_()
-        distortions = cell_sums(errors.double(), labels, len(centres))
-        return Cells(torch.bincount(labels, minlength=len(centres)), pull, errors, distortions)
-
-    def centroids(self, centres: Tensor) -> Tensor:
-        """Each node's mean; a node with no vectors keeps its centre."""
-        return centres + self.pull / self.counts.clamp(min=1)[:, None]
-
-
 class Growth:
     """A tree, and the leaf of each training vector. `goal` is a mean squared norm of the error."""
 
@@ -62,14 +36,13 @@ class Growth:
         self.x, self.goal, self.watch = x, goal, watch
         self._rule, self.source, self._failures = rule, source, 0
         labels = x.new_zeros(len(x), dtype=torch.int64)
-        self.adopt(Tree.root(Cells.of(x, labels, x[:1]).centroids(x[:1])[0]), labels)
+        self.adopt(Tree.root(Cells.of(x, x[:1], labels).centroids()[0]), labels)
 
     def adopt(self, tree: Tree, labels: Tensor) -> None:
         """Go on from `tree`, in which vector i lies in leaf `labels[i]`."""
         self.tree, self.labels = tree, labels
-        self.cells = Cells.of(self.x, labels, tree.centres)
-        error = float(self.cells.distortions.sum()) / self.x.numel()
-        self.watch({"loss": error, "leaves": len(tree.leaves)})
+        self.cells = Cells.of(self.x, tree.centres, labels)
+        self.watch({"loss": self.cells.distortion, "leaves": len(tree.leaves)})
 
     @property
     def stuck(self) -> bool:
@@ -151,8 +124,8 @@ class Growth:
         """Lloyd steps on the vectors `rows` among their new siblings; then every vector's leaf."""
         x, start, before = self.x[rows], self.labels[rows], torch.inf
         for _ in range(_LLOYD_STEPS):
-            cells = Cells.of(x, tree.search(x, 1, 1, start), tree.centres)
-            tree = replace(tree, centres=cells.centroids(tree.centres))
+            cells = Cells.of(x, tree.centres, tree.search(x, 1, 1, start))
+            tree = replace(tree, centres=cells.centroids())
             if (distortion := float(cells.distortions.sum())) > before * (1 - 5e-4):
                 break
             before = distortion

@@ -60,7 +60,7 @@ def enforce_goal(growth: Growth, beam: int, max_leaves: int | None) -> None:
 
 def _recentred(growth: Growth, generalise: bool) -> Tree:
     tree, cells = growth.tree, growth.cells
-    centres = cells.centroids(tree.centres)
+    centres = cells.centroids()
     if generalise and is_scarce(len(growth.x), growth.x.shape[1], len(tree.leaves)):
         reached = cells.counts > 0
         rows = slice(None, None, 1 + len(growth.x) // _COVARIANCE_VECTORS)

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from nnvq_torch import CodebookVQ, snr_db
-from nnvq_torch.clustering.lloyd import Cells, anneal, lbg, lloyd
+from nnvq_torch.clustering.lloyd import anneal, lbg, lloyd
+from nnvq_torch.kernels.cells import Cells
 from nnvq_torch.seeding import generator
 
 
@@ -16,21 +17,21 @@ def test_lbg_reaches_the_lloyd_max_quantizer():
 def test_lbg_finds_planted_clusters(size, device):
     centres = 50 * torch.randn(size, 6, device=device)
     x = centres.repeat(100, 1) + torch.randn(100 * size, 6, device=device)
-    assert Cells(x, lbg(x, size, generator(0), steps=20)).distortion < 1.05
+    assert Cells.of(x, lbg(x, size, generator(0), steps=20)).distortion < 1.05
 
 
 def test_empty_cells_are_refilled():
     x = torch.randn(500, 2)
     codebook = torch.cat([torch.zeros(1, 2), torch.full((7, 2), 100.0)])
-    assert Cells(x, lloyd(x, codebook, 10)).counts.all()
+    assert Cells.of(x, lloyd(x, codebook, 10)).counts.all()
 
 
 def test_annealing_leaves_a_local_minimum():
     x = torch.cartesian_prod(torch.tensor([-1.2, 1.2]), torch.tensor([-1.0, 1.0])).repeat(50, 1)
     stuck = torch.tensor([[0.0, -1.0], [0.0, 1.0]])
-    assert Cells(x, lloyd(x, stuck, 50)).distortion == pytest.approx(0.72)
+    assert Cells.of(x, lloyd(x, stuck, 50)).distortion == pytest.approx(0.72)
     results = [anneal(x, stuck, generator(seed), steps=60, temperature=1) for seed in range(8)]
-    distortions = [Cells(x, codebook).distortion for codebook in results]
+    distortions = [Cells.of(x, codebook).distortion for codebook in results]
     assert min(distortions) == pytest.approx(0.5) and max(distortions) < 0.7201
 
 

@@ -31,6 +31,20 @@ def test_both_forms_are_exact(rows, dim, size, offset, scale, gap, seed):
     assert torch.equal(nearest_in_torch(x, codebook), expected)
 
 
+@given(
+    st.integers(24, 200), st.integers(48, 300), st.sampled_from([1e-6, 1e-4, 1e-2]), st.booleans()
+)
+def test_calls_too_close_for_int16_are_exact(dim, size, closeness, spiked):
+    torch.manual_seed(dim)
+    codebook = torch.randn(size, dim)
+    codebook[0, 0] = 1e3 if spiked else 0  # this makes the others' unit coarse
+    first, second = codebook[torch.randint(size, (2, 70))]
+    x = torch.lerp(first, second, 0.5 + closeness * torch.randn(70, 1))
+    x[0], x[1] = 0, 1e15
+    assert torch.equal(nearest(x[2:], codebook), plain_nearest(x[2:], codebook))
+    assert nearest(x, codebook)[0] == plain_nearest(x, codebook)[0]
+
+
 def test_the_lowest_index_wins_a_tie(device):
     codebook = torch.tensor([[5.0], [1.0], [1.0], [-1.0]], device=device)
     x = torch.tensor([[0.0], [1.0]], device=device).repeat(20, 1)
@@ -45,7 +59,7 @@ def test_other_dtypes(dtype, device):
 
 
 def test_threads_and_blocks(two_threads, monkeypatch, device):
-    monkeypatch.setattr("nnvq_torch.kernels.nearest._CHUNK_ELEMENTS", 30_000)
+    monkeypatch.setattr("nnvq_torch.kernels.nearest.block_elements", lambda _: 4000)
     x, codebook = torch.randn(7, 9001, device=device).T, torch.randn(300, 7, device=device)
     expected = plain_nearest(x, codebook)
     assert torch.equal(nearest(x, codebook), expected)
@@ -61,14 +75,17 @@ def test_leading_dimensions_are_kept(shape):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-@pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.parametrize("size", [1, 64])
 def test_values_that_are_not_finite_are_refused(dtype, bad, size):
-    x = torch.randn(50, 3, dtype=dtype)
+    x = torch.randn(50, 30, dtype=dtype)
     x[17, 1] = bad
     with pytest.raises(ValueError, match="vector 17"):
-        nearest(x, torch.randn(size, 3))
-    with pytest.raises(ValueError, match="codebook holds NaN"):
-        nearest(torch.randn(5, 3), x)
+        nearest(x, torch.randn(size, 30))
+    with pytest.raises(ValueError, match="vector 1"):
+        nearest(x[16:19], torch.randn(size, 30))
+    for rows in (1, 9):
+        with pytest.raises(ValueError, match="codebook holds NaN"):
+            nearest(torch.randn(rows, 30), x)
 
 
 def test_wrong_shapes_are_refused():

@@ -21,8 +21,8 @@ def true_cost(found, target, scale, cost, codebooks):
 
 
 @given(
-    sizes=st.tuples(*(st.integers(1, most) for most in (4, 9, 20, 150, 3))),
-    width=st.integers(1, 40),
+    sizes=st.tuples(*(st.integers(1, most) for most in (4, 40, 20, 300, 3))),
+    width=st.integers(1, 80),
     seed=st.integers(0, 1000),
 )
 def test_the_fused_form_equals_the_torch_form(sizes, width, seed):
@@ -32,6 +32,14 @@ def test_the_fused_form_equals_the_torch_form(sizes, width, seed):
     plain = extend_in_torch(*(part.double() for part in (*paths, codebooks)), width)
     torch.testing.assert_close(fused.cost, plain.cost.float(), atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(fused.cost, true_cost(fused, *paths, codebooks))
+
+
+@given(st.integers(1, 9), st.integers(1, 40))
+def test_one_path_through_a_small_codebook(dim, size):
+    *paths, codebooks = problem(50, 1, dim, size, 1)
+    found = StageSearch(codebooks)(*paths, 1)
+    torch.testing.assert_close(found.cost, extend_in_torch(*paths, codebooks, 1).cost)
+    torch.testing.assert_close(found.cost, true_cost(found, *paths, codebooks))
 
 
 def test_a_wide_beam_finds_the_best_combination(device):
@@ -48,3 +56,14 @@ def test_dropped_paths_stay_dropped(two_threads):
     found = StageSearch(codebooks)(target, scale, cost, 8)
     assert found.cost[:, :4].isfinite().all() and found.cost[:, 4:].isinf().all()
     assert (found.parent[:, :4] == 0).all()
+
+
+@given(st.tuples(*(st.integers(1, most) for most in (6, 4, 20, 70, 4))), st.integers(1, 9))
+def test_each_row_may_use_fewer_stages(sizes, width):
+    *paths, codebooks = problem(*sizes)
+    depth = torch.randint(len(codebooks) + 1, (sizes[0],))
+    fused = StageSearch(codebooks)(*paths, width, depth)
+    plain = StageSearch(codebooks.double())(*(part.double() for part in paths), width, depth)
+    torch.testing.assert_close(fused.cost, plain.cost.float(), atol=1e-4, rtol=1e-4)
+    for found in (fused, plain):
+        assert ((found.codes >= 0).sum(-1) == depth[:, None]).all()

@@ -101,10 +101,8 @@ def test_long_input_is_worked_on_in_blocks(model, x, frames, monkeypatch):
     mask = torch.rand(3, 21, device=x.device) < 0.8
     codes = model.encode(x, mask)
     output = model.decode(codes)
-    monkeypatch.setattr("nnvq_torch.quantizers.neural._DECODE_FRAMES", frames)
-    monkeypatch.setattr("nnvq_torch.quantizers.codebook._DECODE_ELEMENTS", frames)
+    monkeypatch.setattr("nnvq_torch.quantizers.neural.block_elements", lambda _: 4 * frames)
     monkeypatch.setattr("nnvq_torch.quantizers.search._MAX_PIECES", frames)
-    monkeypatch.setattr("nnvq_torch.quantizers.neural.block_elements", lambda device: 1)
     monkeypatch.setattr("nnvq_torch.clustering.residual.block_elements", lambda device: 1)
     assert torch.equal(model.encode(x, mask), codes)
     assert_close(model.decode(codes), output)

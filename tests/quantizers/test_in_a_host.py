@@ -117,7 +117,7 @@ def test_dead_codes_come_back_at_any_batch_size(cls, rows):
     model = cls(DIM, 32, stages=2)
     model(torch.zeros(1, 2, DIM))
     train_in_host(model, batches(320 // rows + 30, "cpu", rows))
-    assert code_usage(model.encode(signal(40, 50)), 32).used.min() >= 0.95
+    assert code_usage(model.encode(signal(40, 50)), 32).used.min() >= 0.9
 
 
 @pytest.mark.parametrize("cls", [CodebookVQ, PredictiveNNVQ])

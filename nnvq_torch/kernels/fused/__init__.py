@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,12 @@ def installed() -> bool:
     return importlib.util.find_spec("numba") is not None
 
 
+@functools.cache
+def module(name: str) -> Any:
+    """A module of kernels. Importing it, and Numba, waits for the first use."""
+    return importlib.import_module(f"{__name__}.{name}")
+
+
 def suits(x: Tensor) -> bool:
     """Whether `x` can go to a fused kernel. Tracers must see torch operations instead."""
-    return x.is_cpu and x.dtype == torch.float32 and not exporting() and installed()
+    return x.is_cpu and x.dtype is torch.float32 and not exporting() and installed()

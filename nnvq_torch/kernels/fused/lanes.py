@@ -12,17 +12,16 @@ from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
+_FEATURES = config.CPU_FEATURES
+if _FEATURES is None:
+    _FEATURES = binding.get_host_cpu_features().flatten()
 
-def _register_width() -> int:
-    features = config.CPU_FEATURES
-    if features is None:
-        features = binding.get_host_cpu_features().flatten()
-    return 16 if "+avx512f" in features else 8 if "+avx" in features else 4
-
-
-LANES = _register_width()
+LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
+# Whether one instruction multiplies and adds pairs of int16, at twice the rate of float32.
+PAIRED_PRODUCTS = ("+avx512vnni" if LANES == 16 else "+avxvnni") in _FEATURES
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _INT32 = ir.IntType(32)
+_INTEGERS = ir.VectorType(_INT32, LANES)
 
 
 class _LanesType(types.Type):
@@ -46,7 +45,7 @@ def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 def _broadcast(builder: Any, value: Any) -> Any:
     first = builder.insert_element(_VECTOR(ir.Undefined), value, _INT32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_INT32, LANES)(None))
+    return builder.shuffle_vector(first, first, _INTEGERS(None))
 
 
 @intrinsic
@@ -62,10 +61,13 @@ def load(_: Any, array: Any, offset: Any) -> Any:
 
 @intrinsic
 def load_one(_: Any, array: Any, offset: Any) -> Any:
-    """The value at a flat offset, in every lane."""
+    """The 32 bits at a flat offset, in every lane."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _broadcast(builder, builder.load(_address(context, builder, signature, args)))
+        address = _address(context, builder, signature, args)
+        return _broadcast(
+            builder, builder.load(builder.bitcast(address, ir.FloatType().as_pointer()))
+        )
 
     return _lanes(array, types.intp), emit
 
@@ -79,6 +81,35 @@ def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
         builder.store(args[2], builder.bitcast(address, _VECTOR.as_pointer()), align=4)
 
     return types.void(array, types.intp, _lanes), emit
+
+
+@intrinsic
+def transpose_square(
+    _: Any, source: Any, first: Any, step: Any, target: Any, to: Any, pitch: Any
+) -> Any:
+    """Copy a square of `LANES` rows, `step` apart from the flat offset `first`, as columns."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def places(position: int) -> list[Any]:
+            array, offset, gap = args[position : position + 3]
+            data = context.make_array(signature.args[position])(context, builder, array).data
+            starts = (builder.add(offset, builder.mul(gap, gap.type(i))) for i in range(LANES))
+            return [builder.bitcast(builder.gep(data, [at]), _VECTOR.as_pointer()) for at in starts]
+
+        rows, half = [builder.load(place, align=4) for place in places(0)], LANES // 2
+        zips = [
+            _INTEGERS([low + i // 2 + i % 2 * LANES for i in range(LANES)]) for low in (0, half)
+        ]
+        for _ in range(half.bit_length()):  # log2(LANES) perfect shuffles make a transposition
+            rows = [
+                builder.shuffle_vector(rows[i], rows[i + half], z)
+                for i in range(half)
+                for z in zips
+            ]
+        for row, place in zip(rows, places(3), strict=True):
+            builder.store(row, place, align=4)
+
+    return types.void(source, types.intp, types.intp, target, types.intp, types.intp), emit
 
 
 @intrinsic
@@ -109,6 +140,48 @@ def multiply_subtract(_: Any, a: Any, b: Any, c: Any) -> Any:
     return _ternary(lambda builder, a, b, c: _multiply_add(builder, a, b, builder.fneg(c)))
 
 
+def _paired_products(builder: Any, a: Any, b: Any, total: Any) -> Any:
+    """LLVM makes one instruction of this pattern."""
+    halves, wide = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (16, 32))
+    products = builder.mul(*(builder.sext(builder.bitcast(v, halves), wide) for v in (a, b)))
+    even, odd = (
+        builder.shuffle_vector(products, products, _INTEGERS(list(range(first, 2 * LANES, 2))))
+        for first in (0, 1)
+    )
+    return builder.bitcast(
+        builder.add(builder.bitcast(total, _INTEGERS), builder.add(even, odd)), _VECTOR
+    )
+
+
+@intrinsic
+def first_sum(_: Any, like: Any, offset: Any) -> Any:
+    """What `add_products` starts from. It, and `last_sum`, follow the dtype of the array `like`."""
+    paired = like.dtype == types.int32
+    return _lanes(like, _lanes), lambda _c, _b, _s, args: _VECTOR(None) if paired else args[1]
+
+
+@intrinsic
+def add_products(_: Any, like: Any, a: Any, b: Any, total: Any) -> Any:
+    """total + a * b, where a lane of int32 holds a pair of int16."""
+    emit = _paired_products if like.dtype == types.int32 else _multiply_add
+    return _lanes(like, _lanes, _lanes, _lanes), lambda _c, builder, _s, args: emit(
+        builder, *args[1:]
+    )
+
+
+@intrinsic
+def last_sum(_: Any, like: Any, total: Any, unit: Any, offset: Any) -> Any:
+    """The offset plus the products, as float32. An integer sum counts in `unit`."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        if like.dtype != types.int32:
+            return args[1]
+        total = builder.sitofp(builder.bitcast(args[1], _INTEGERS), _VECTOR)
+        return _multiply_add(builder, total, args[2], args[3])
+
+    return _lanes(like, _lanes, _lanes, _lanes), emit
+
+
 @intrinsic
 def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
     """`then` in the lanes where a < b, `otherwise` in the rest."""
@@ -131,13 +204,24 @@ def less_bits(_: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
+def count_less(_: Any, a: Any, b: Any) -> Any:
+    """In how many lanes a < b."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        bits = builder.bitcast(builder.fcmp_ordered("<", *args), ir.IntType(LANES))
+        return builder.ctpop(builder.zext(bits, ir.IntType(64)))
+
+    return types.int64(_lanes, _lanes), emit
+
+
+@intrinsic
 def smallest(_: Any, values: Any) -> Any:
     """The least of the lanes, none of which is NaN."""
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         least = args[0]
         for shift in range(LANES.bit_length() - 1):
-            order = ir.VectorType(_INT32, LANES)([lane ^ 1 << shift for lane in range(LANES)])
+            order = _INTEGERS([lane ^ 1 << shift for lane in range(LANES)])
             other = builder.shuffle_vector(least, least, order)
             least = builder.select(builder.fcmp_ordered("<", least, other), least, other)
         return builder.extract_element(least, _INT32(0))

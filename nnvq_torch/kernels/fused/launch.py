@@ -9,17 +9,22 @@ import torch
 
 inlined = numba.njit(inline="always", error_model="numpy")
 
-_MIN_THREADED_WORK = 1 << 19  # multiply-adds; below this, waking threads costs more than it saves
+MIN_THREADED_WORK = 1 << 21  # multiply-adds; below this, waking threads costs more than it saves
 _pool = threading.Lock()  # Numba's fallback thread pool aborts if two threads enter it
 
 
-def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile on first use, and keep the result on disk."""
-    options = {"nogil": True, "error_model": "numpy", "parallel": parallel}
+    options |= {"nogil": True, "error_model": "numpy"}
     try:
         return numba.njit(function, cache=True, **options)
     except RuntimeError:  # a read-only system has nowhere to keep it
         return numba.njit(function, **options)
+
+
+def summing_kernel(function: Callable[..., Any]) -> Any:
+    """`kernel`, free to reorder sums so that they use whole registers."""
+    return kernel(function, fastmath={"reassoc", "contract"})
 
 
 def threaded_kernel(function: Callable[..., Any]) -> Any:
@@ -34,9 +39,9 @@ def launch(
 
     The thread count is torch's, so forked DataLoader workers, which have one, stay off the pool.
     """
-    allowed = torch.get_num_threads()
+    allowed = torch.get_num_threads() if work >= MIN_THREADED_WORK else 1
     threads = min(allowed, rows, numba.config.NUMBA_NUM_THREADS)
-    if threads < 2 or work < _MIN_THREADED_WORK:
+    if threads < 2:
         serial(0, rows, *args)
         return
     with _pool:

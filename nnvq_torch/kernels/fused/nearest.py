@@ -1,4 +1,8 @@
-"""Nearest codeword with the product and the minimum in one pass, one input vector a lane."""
+"""Nearest codeword with the product and the minimum in one pass, one input vector a lane.
+
+Where the processor multiplies int16 twice as fast as float32, long vectors are ranked in int16.
+Either way, the scores have a known error, and a call that is closer than it is settled exactly.
+"""
 
 from typing import Any
 
@@ -6,76 +10,117 @@ import numpy as np
 from numba import prange
 from numpy.typing import NDArray
 
+from nnvq_torch.kernels.fused.direct import Floats, Ints, compare_all, compare_exactly
 from nnvq_torch.kernels.fused.lanes import (
     LANES,
+    PAIRED_PRODUCTS,
+    first_sum,
     if_less,
+    last_sum,
     load,
     load_one,
     multiply_add,
     splat,
     store,
 )
-from nnvq_torch.kernels.fused.launch import inlined, kernel, launch, threaded_kernel
+from nnvq_torch.kernels.fused.launch import (
+    MIN_THREADED_WORK,
+    inlined,
+    kernel,
+    launch,
+    summing_kernel,
+    threaded_kernel,
+)
+from nnvq_torch.kernels.fused.tiles import ROWS, WORDS, add_tile, aligned, transpose
 
-Floats = NDArray[np.float32]
-Ints = NDArray[np.int64]
-
-_ROWS = 2 * LANES  # input vectors in a tile
-_WORDS = 4  # codewords in a tile
+_GROUP = 32  # codewords whose best score is kept, so that a close call rechecks few
 _FEW_ROWS = 4  # up to here, preparing the codebook costs more than comparing directly
+_PAIRED_DIM, _PAIRED_SIZE = 24, 48  # from here, int16 repays converting the input
+_LENGTH = 32_700.0  # of a vector in int16, so that no sum of products can overflow
+_NORMS = (1e-24, 1e24)  # squared lengths for which its scale is safe in float32
 
 
-def nearest_rows(x: Floats, codebook: Floats, rounding: float, floor: float) -> Ints:
-    """`[N, dim]` to `[N]` indices; -1 for a row with no finite distance.
+def nearest_rows(x: Floats, codebook: Floats, rounding: float, floor: float) -> tuple[Ints, bool]:
+    """`[..., dim]` to `[...]` indices, and whether all was finite; -1 marks a row that was not.
 
-    A row whose two best scores are within `rounding` and `floor` of each other is searched again.
+    `rounding` and `floor` bound float32's error in the gap between two scores.
     """
-    indices = np.empty(len(x), np.int64)
-    if len(x) <= _FEW_ROWS:
-        _compare_all(x, codebook, indices)
-    else:
-        arguments = (x, codebook, *_prepare(codebook), rounding, floor, indices)
-        launch(_search, _search_threaded, len(x), len(x) * codebook.size, *arguments)
-    return indices
-
-
-@kernel
-def _compare_directly(vector: Floats, codebook: Floats) -> int:
-    winner, least = -1, np.inf
-    for word in range(len(codebook)):
-        distance = 0.0
-        for d in range(len(vector)):
-            distance += (np.float64(vector[d]) - codebook[word, d]) ** 2
-        if distance < least:
-            winner, least = word, distance
-    return winner
-
-
-@kernel
-def _compare_all(x: Floats, codebook: Floats, indices: Ints) -> None:
-    for row in range(len(x)):
-        indices[row] = _compare_directly(x[row], codebook)
-
-
-@kernel
-def _prepare(codebook: Floats) -> tuple[Floats, Floats, Floats]:
-    """The codebook's mean m, and -2(c - m) and |c - m|² padded to whole tiles."""
+    indices: Ints = np.empty(x.shape[:-1], np.int64)
+    found = indices
+    if x.ndim != 2:
+        x, found = x.reshape(-1, x.shape[-1]), indices.reshape(-1)
     size, dim = codebook.shape
-    centre = np.zeros(dim, np.float32)
-    for word in range(size):
+    if len(x) <= _FEW_ROWS:
+        return indices, compare_all(x, codebook, rounding, floor, found)
+    paired = PAIRED_PRODUCTS and dim >= _PAIRED_DIM and size >= _PAIRED_SIZE
+    if not paired and len(x) * size * dim < MIN_THREADED_WORK:
+        return indices, _search_briefly(x, codebook, rounding, floor, found)
+    centre, norms, longest = _measure(codebook)
+    if paired and _NORMS[0] < longest < _NORMS[1]:
+        weights = np.zeros((len(norms), -(-dim // 2)), np.int32)
+        unit = _to_pairs(codebook, centre, longest, weights.view(np.int16))
+    else:
+        weights, unit = _to_floats(codebook, centre, len(norms)), 0.0
+    arguments = x, codebook, centre, weights, norms, unit, rounding, floor, found
+    launch(_search, _search_threaded, len(x), len(x) * size * dim, *arguments)
+    return indices, _all_finite(codebook, longest, found)
+
+
+@kernel
+def _search_briefly(
+    x: Floats, codebook: Floats, rounding: float, floor: float, found: Ints
+) -> bool:
+    """The float32 search in one call, since a small one costs less than the calls of its parts."""
+    centre, norms, longest = _measure(codebook)
+    weights = _to_floats(codebook, centre, len(norms))
+    _search(np.intp(0), len(x), x, codebook, centre, weights, norms, 0.0, rounding, floor, found)
+    return _all_finite(codebook, longest, found)
+
+
+@kernel
+def _all_finite(codebook: Floats, longest: float, found: Ints) -> bool:
+    signs = 0
+    for index in found:
+        signs |= index
+    return signs >= 0 and bool(longest < np.inf or np.isfinite(codebook).all())
+
+
+@summing_kernel
+def _measure(codebook: Floats) -> tuple[Floats, Floats, float]:
+    """A centre m, each |c - m|² padded to whole tiles, and the largest of them."""
+    size, dim = codebook.shape
+    centre, sample = np.zeros(dim, np.float32), range(0, size, 1 + size // 64)
+    for word in sample:
         for d in range(dim):
-            centre[d] += codebook[word, d] / np.float32(size)
-    padded = -(-size // _WORDS) * _WORDS
-    weights = np.zeros((padded, dim), np.float32)
-    norms = np.full(padded, np.inf, np.float32)
+            centre[d] += codebook[word, d]
+    centre /= np.float32(len(sample))
+    norms, longest = np.full(-(-size // WORDS) * WORDS, np.inf, np.float32), np.float32(0)
     for word in range(size):
         norm = np.float32(0)
         for d in range(dim):
-            offset = codebook[word, d] - centre[d]
-            weights[word, d] = np.float32(-2) * offset
-            norm += offset * offset
-        norms[word] = norm
-    return centre, weights, norms
+            norm += (codebook[word, d] - centre[d]) * (codebook[word, d] - centre[d])
+        norms[word], longest = norm, max(longest, norm) if norm == norm else np.float32(np.inf)
+    return centre, norms, np.float64(longest)
+
+
+@kernel
+def _to_floats(codebook: Floats, centre: Floats, padded: int) -> Floats:
+    """-2(c - m)."""
+    weights = np.zeros((padded, len(centre)), np.float32)
+    for word in range(len(codebook)):
+        for d in range(len(centre)):
+            weights[word, d] = np.float32(-2) * (codebook[word, d] - centre[d])
+    return weights
+
+
+@kernel
+def _to_pairs(codebook: Floats, centre: Floats, longest: float, out: NDArray[np.int16]) -> float:
+    """Write -2(c - m) as whole numbers, and return their unit."""
+    scale = np.float32(-_LENGTH / np.sqrt(longest))
+    for word in range(len(codebook)):
+        for d in range(len(centre)):
+            out[word, d] = np.int32(np.rint(scale * (codebook[word, d] - centre[d])))
+    return -2 / np.float64(scale)
 
 
 @inlined
@@ -89,38 +134,82 @@ def _rank(ranking: Any, score: Any, word: Any) -> Any:
     )
 
 
+@inlined
+def _merge(ranking: Any, other: Any) -> Any:
+    best, second, winner = _rank(ranking, other[0], other[2])
+    return best, if_less(other[1], second, other[1], second), winner
+
+
+@inlined
+def _rank_word(rankings: Any, weights: Any, sums: Any, units: Any, norms: Floats, word: int) -> Any:
+    norm, index = load_one(norms, word), splat(word)
+    left = _rank(rankings[0], last_sum(weights, sums[0], units[0], norm), index)
+    return left, _rank(rankings[1], last_sum(weights, sums[1], units[1], norm), index)
+
+
+@inlined
+def _start_word(weights: Any, norms: Floats, word: int) -> Any:
+    start = first_sum(weights, load_one(norms, word))
+    return start, start
+
+
 @kernel
-def _rank_tile(columns: Floats, weights: Floats, norms: Floats, out: Floats) -> None:
-    """For each column, write its best score, second-best score, winner and squared norm."""
-    dim = len(columns)
-    left = right = (splat(np.inf), splat(np.inf), splat(0))
-    for word in range(0, len(weights), _WORDS):
-        a0 = b0 = load_one(norms, word)
-        a1 = b1 = load_one(norms, word + 1)
-        a2 = b2 = load_one(norms, word + 2)
-        a3 = b3 = load_one(norms, word + 3)
-        for d in range(dim):
-            a, b = load(columns, d * _ROWS), load(columns, d * _ROWS + LANES)
-            w = load_one(weights, word * dim + d)
-            a0, b0 = multiply_add(a, w, a0), multiply_add(b, w, b0)
-            w = load_one(weights, (word + 1) * dim + d)
-            a1, b1 = multiply_add(a, w, a1), multiply_add(b, w, b1)
-            w = load_one(weights, (word + 2) * dim + d)
-            a2, b2 = multiply_add(a, w, a2), multiply_add(b, w, b2)
-            w = load_one(weights, (word + 3) * dim + d)
-            a3, b3 = multiply_add(a, w, a3), multiply_add(b, w, b3)
-        i0, i1, i2, i3 = splat(word), splat(word + 1), splat(word + 2), splat(word + 3)
-        left = _rank(_rank(_rank(_rank(left, a0, i0), a1, i1), a2, i2), a3, i3)
-        right = _rank(_rank(_rank(_rank(right, b0, i0), b1, i1), b2, i2), b3, i3)
+def _rank_tile(columns: Floats, weights: Any, norms: Floats, out: Floats, groups: Floats) -> None:
+    """Write each column's best score, second-best score and winner, and each group's best score.
+
+    The last row of `out` gives the unit of each column's integer sums.
+    """
+    units = load(out, 3 * ROWS), load(out, 3 * ROWS + LANES)
+    left = right = nothing = (splat(np.inf), splat(np.inf), splat(0))
+    for group in range(len(groups)):
+        both = nothing, nothing
+        for word in range(group * _GROUP, min(group * _GROUP + _GROUP, len(weights)), WORDS):
+            s0, s1 = _start_word(weights, norms, word), _start_word(weights, norms, word + 1)
+            s2, s3 = _start_word(weights, norms, word + 2), _start_word(weights, norms, word + 3)
+            words = word, word + 1, word + 2, word + 3
+            s0, s1, s2, s3 = add_tile((s0, s1, s2, s3), columns, weights, words)
+            both = _rank_word(both, weights, s0, units, norms, word)
+            both = _rank_word(both, weights, s1, units, norms, word + 1)
+            both = _rank_word(both, weights, s2, units, norms, word + 2)
+            both = _rank_word(both, weights, s3, units, norms, word + 3)
+        store(groups, group * ROWS, both[0][0])
+        store(groups, group * ROWS + LANES, both[1][0])
+        left, right = _merge(left, both[0]), _merge(right, both[1])
     for field in range(3):
-        store(out, field * _ROWS, left[field])
-        store(out, field * _ROWS + LANES, right[field])
+        store(out, field * ROWS, left[field])
+        store(out, field * ROWS + LANES, right[field])
+
+
+@kernel
+def _fill_floats(rows: Floats, centre: Floats, columns: Floats, lengths: Floats) -> None:
+    """Write x - m as columns, and its squared length."""
+    transpose(rows, columns)
     for half in (0, LANES):
         norm = splat(0)
-        for d in range(dim):
-            a = load(columns, d * _ROWS + half)
+        for d in range(len(centre)):
+            a = multiply_add(load_one(centre, d), splat(-1), load(columns, d * ROWS + half))
+            store(columns, d * ROWS + half, a)
             norm = multiply_add(a, a, norm)
-        store(out, 3 * _ROWS + half, norm)
+        store(lengths, half, norm)
+
+
+@summing_kernel
+def _fill_pairs(
+    rows: Floats, centre: Floats, columns: Floats, lengths: Floats, units: Floats, spare: Floats
+) -> None:
+    """`_fill_floats` in pairs of int16, with each row's unit. A row past their range gets NaN."""
+    halves = spare.view(np.int16)
+    for row in range(len(rows)):
+        norm = np.float32(0)
+        for d in range(len(centre)):
+            norm += (rows[row, d] - centre[d]) * (rows[row, d] - centre[d])
+        usable = norm < _NORMS[1]
+        norm = max(norm, np.float32(_NORMS[0]))
+        scale = np.float32(_LENGTH) / np.sqrt(norm)
+        lengths[row], units[row] = norm if usable else np.float32(np.nan), 1 / scale
+        for d in range(len(centre) if usable else 0):
+            halves[row, d] = np.int32(np.rint(scale * (rows[row, d] - centre[d])))
+    transpose(spare, columns)
 
 
 @kernel
@@ -130,27 +219,37 @@ def _search(
     x: Floats,
     codebook: Floats,
     centre: Floats,
-    weights: Floats,
+    weights: Any,
     norms: Floats,
+    unit: float,
     rounding: float,
     floor: float,
     indices: Ints,
 ) -> None:
-    dim = x.shape[1]
-    columns = np.zeros((dim, _ROWS), np.float32)
-    ranked = np.empty((4, _ROWS), np.float32)
-    for first in range(start, stop, _ROWS):
-        rows = x[first : min(first + _ROWS, stop)]
+    columns = aligned(weights.shape[1])
+    spare = np.zeros((ROWS, weights.shape[1] if unit else 0), np.float32)
+    ranked, lengths, groups = aligned(4), aligned(1)[0], aligned(-(-len(norms) // _GROUP))
+    # Each of two scores has two rounded factors, off by at most half a unit in each dimension.
+    coarseness = 2.1 * np.sqrt(x.shape[1]) * _LENGTH
+    for first in range(start, stop, ROWS):
+        rows = x[first : min(first + ROWS, stop)]
+        if unit:
+            _fill_pairs(rows, centre, columns, lengths, ranked[3], spare)
+            ranked[3, : len(rows)] *= np.float32(unit)
+        else:
+            _fill_floats(rows, centre, columns, lengths)
+        _rank_tile(columns, weights, norms, ranked, groups)
         for row in range(len(rows)):
-            for d in range(dim):
-                columns[d, row] = rows[row, d] - centre[d]
-        _rank_tile(columns, weights, norms, ranked)
-        for row in range(len(rows)):
-            best, second, norm = ranked[0, row], ranked[1, row], ranked[3, row]
-            if second - best > rounding * (5 * norm + best) + floor:
-                indices[first + row] = np.int64(ranked[2, row])
-            else:
-                indices[first + row] = _compare_directly(rows[row], codebook)
+            best, winner, least = ranked[0, row], np.int64(ranked[2, row]), np.inf
+            doubt = coarseness * ranked[3, row]
+            limit = best + doubt + rounding * (5 * lengths[row] + best + doubt) + floor
+            if not ranked[1, row] > limit > -np.inf:
+                winner = np.int64(-1)
+                for group in range(len(groups)):
+                    if not groups[group, row] > limit > -np.inf:
+                        words = group * _GROUP, group * _GROUP + _GROUP
+                        winner, least = compare_exactly(rows[row], codebook, *words, winner, least)
+            indices[first + row] = winner
 
 
 @threaded_kernel

@@ -1,0 +1,56 @@
+"""Products of a tile of input vectors, one a lane, with four rows of a matrix at a time."""
+
+from typing import Any
+
+import numpy as np
+
+from nnvq_torch.kernels.fused.direct import Floats
+from nnvq_torch.kernels.fused.lanes import LANES, add_products, load, load_one, transpose_square
+from nnvq_torch.kernels.fused.launch import inlined, kernel
+
+ROWS = 2 * LANES  # input vectors in a tile
+WORDS = 4  # rows of the matrix
+
+
+@inlined
+def _add(sums: Any, a: Any, b: Any, weights: Any, offset: int) -> Any:
+    w = load_one(weights, offset)
+    return add_products(weights, a, w, sums[0]), add_products(weights, b, w, sums[1])
+
+
+@inlined
+def add_tile(sums: Any, columns: Floats, weights: Any, words: Any) -> Any:
+    """Four pairs of sums, plus the products of `[depth, ROWS]` columns with the rows `words`."""
+    s0, s1, s2, s3 = sums
+    depth = weights.shape[1]
+    for d in range(depth):
+        a, b = load(columns, d * ROWS), load(columns, d * ROWS + LANES)
+        s0 = _add(s0, a, b, weights, words[0] * depth + d)
+        s1 = _add(s1, a, b, weights, words[1] * depth + d)
+        s2 = _add(s2, a, b, weights, words[2] * depth + d)
+        s3 = _add(s3, a, b, weights, words[3] * depth + d)
+    return s0, s1, s2, s3
+
+
+@kernel
+def transpose(source: Floats, target: Floats) -> None:
+    """Write `target[j, i] = source[i, j]` wherever both exist."""
+    step, pitch = source.shape[1], target.shape[1]
+    height, width = min(len(source), pitch), min(step, len(target))
+    if height < LANES or width < LANES:
+        for j in range(width):
+            for i in range(height):
+                target[j, i] = source[i, j]
+        return
+    for top in range(0, height, LANES):
+        for left in range(0, width, LANES):
+            i, j = min(top, height - LANES), min(left, width - LANES)  # the last squares overlap
+            transpose_square(source, i * step + j, step, target, j * pitch + i, pitch)
+
+
+@kernel
+def aligned(count: int) -> Floats:
+    """Zeros, `[count, ROWS]`, on a cache line's start: a load across two takes twice as long."""
+    space = np.zeros(count * ROWS + 16, np.float32)
+    first = -np.int64(space.ctypes.data) // 4 % 16
+    return space[first : first + count * ROWS].reshape(count, ROWS)
