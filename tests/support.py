@@ -1,7 +1,9 @@
 import copy
 import functools
 
+import numpy as np
 import torch
+from scipy.signal import lfilter
 
 from nnvq_torch import NNVQ, BinaryTreeVQ, CodebookVQ, GeneticTreeVQ, PredictiveNNVQ
 from nnvq_torch.data.gauss_markov import gauss_markov
@@ -67,3 +69,22 @@ def train_in_host(model, batches, optimizer=None):
         loss.backward()
         optimizer.step()
     return model.eval()
+
+
+@functools.cache
+def _voice(seconds, seed):
+    rng, pieces = np.random.default_rng(seed), []
+    for _ in range(int(seconds * 4) + 1):
+        phase = (
+            np.cumsum(np.geomspace(*rng.uniform(0.9, 1.1, 2) * rng.uniform(100, 220), 2000)) / 8000
+        )
+        source = np.diff(np.floor(phase), prepend=0) + 0.005 * rng.standard_normal(2000)
+        poles = 0.95 * np.exp(2j * np.pi * rng.uniform([300, 1000, 2300], [800, 2000, 3200]) / 8000)
+        sound = lfilter([1, -1], np.poly([*poles, *poles.conj(), 0.95, 0.8]).real, source)
+        pieces.append(sound / sound.std() * np.hanning(2000) * rng.uniform(0.02, 0.1))
+    return np.concatenate(pieces)[: int(seconds * 8000)]
+
+
+def voice(seconds, seed=0):
+    """Syllables of synthetic vowels at 8 kHz."""
+    return torch.tensor(_voice(seconds, seed), dtype=torch.float32)

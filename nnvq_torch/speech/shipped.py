@@ -1,0 +1,15 @@
+"""The trained speech models in the package. Users' files need them, so none is ever changed."""
+
+from pathlib import Path
+
+DEFAULT = "speech-default"
+NAMES = {  # by fingerprint
+    "af30b2f128f1970a": "speech-low",
+    "e6b3672830b9b839": "speech-default",
+    "354de1d7e37a60cc": "speech-high",
+}
+
+
+def path(name: str) -> Path:
+    """The file of the model called `name`."""
+    return Path(__file__).with_name("weights") / f"{name}.safetensors"
