@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test lint bench-setup
+.PHONY: run test lint bench-setup gpu
 
 run: .venv/.main
 	$(BIN)/nnvq train gauss_markov $(ARGS)
@@ -17,6 +17,12 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench-setup: .venv/.bench
+
+gpu: .venv/.dev .venv/.bench
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'no CUDA GPU')"
+	$(INSTALL) flash-kmeans
+	$(BIN)/pytest
+	$(BIN)/python -m benchmarks.wide $(DATA) --device cuda
 
 .venv/.main: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nnvq_torch.checkpoint import load, save
     from nnvq_torch.clustering.genetic import genetic_clusters
+    from nnvq_torch.compression.paths import compress_file, decompress_file
+    from nnvq_torch.compression.tensors import compress, decompress
     from nnvq_torch.data.gauss_markov import gauss_markov
     from nnvq_torch.data.reader import read_sequences
     from nnvq_torch.errors import InputError
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from nnvq_torch.quantizers.genetic_tree import BinaryTreeVQ, GeneticTreeVQ
     from nnvq_torch.quantizers.nnvq import NNVQ
     from nnvq_torch.quantizers.predictive import PredictiveNNVQ
+    from nnvq_torch.speech.codec import SpeechCodec
 
 __version__ = "0.1.0"
 
@@ -33,8 +36,13 @@ __all__ = [
     "ProgressBar",
     "Quantized",
     "Quantizer",
+    "SpeechCodec",
     "TensorBoard",
     "code_usage",
+    "compress",
+    "compress_file",
+    "decompress",
+    "decompress_file",
     "export_onnx",
     "gauss_markov",
     "genetic_clusters",
@@ -49,6 +57,8 @@ __all__ = [
 _MODULES = {
     "checkpoint": ("load", "save"),
     "clustering.genetic": ("genetic_clusters",),
+    "compression.paths": ("compress_file", "decompress_file"),
+    "compression.tensors": ("compress", "decompress"),
     "data.gauss_markov": ("gauss_markov",),
     "data.reader": ("read_sequences",),
     "errors": ("InputError",),
@@ -62,6 +72,7 @@ _MODULES = {
     "quantizers.genetic_tree": ("BinaryTreeVQ", "GeneticTreeVQ"),
     "quantizers.nnvq": ("NNVQ",),
     "quantizers.predictive": ("PredictiveNNVQ",),
+    "speech.codec": ("SpeechCodec",),
 }
 
 

@@ -2,10 +2,11 @@
 
 import argparse
 import json
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from nnvq_torch import __version__
 from nnvq_torch.errors import InputError
@@ -13,6 +14,7 @@ from nnvq_torch.errors import InputError
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command; returns its exit status."""
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so as to clean up
     try:
         options = _parser().parse_args(arguments)
         options.run(options)
@@ -20,8 +22,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _say(f"nnvq: error: {' '.join(str(error).split()) or 'out of memory'}")
         return 2
     except KeyboardInterrupt:
-        _say("nnvq: interrupted; a training run resumes if you give the same command again")
+        _say("nnvq: interrupted; training resumes, and other work restarts, if you run it again")
         return 130
+    finally:
+        signal.signal(signal.SIGTERM, handler)
     return 0
 
 
@@ -49,6 +53,72 @@ def _evaluate(options: argparse.Namespace) -> None:
     print(json.dumps(metrics, indent=2) if options.json else as_table(metrics))
 
 
+def _compress(options: argparse.Namespace) -> None:
+    from nnvq_torch.speech.shipped import DEFAULT
+
+    model = _model(options.model or DEFAULT, options)
+
+    from nnvq_torch.compression.paths import compress_file
+
+    _convert(compress_file, "compressing", model, options, beam=options.beam)
+
+
+def _decompress(options: argparse.Namespace) -> None:
+    model = options.model and _model(options.model, options)
+
+    from nnvq_torch.compression.paths import decompress_file
+    from nnvq_torch.devices import choose_device
+
+    choices = {
+        "start": options.start,
+        "stop": options.stop,
+        "device": choose_device(options.device),
+    }
+    _convert(decompress_file, "decompressing", model, options, **choices)
+
+
+def _model(name: str, options: argparse.Namespace) -> Any:
+    from nnvq_torch.info import model_path
+
+    path = model_path(name)
+
+    from nnvq_torch.checkpoint import load
+    from nnvq_torch.devices import choose_device
+
+    return load(path).to(choose_device(options.device))
+
+
+def _convert(
+    function: Callable[..., Any],
+    label: str,
+    model: Any,
+    options: argparse.Namespace,
+    **choices: Any,
+) -> None:
+    from tqdm import tqdm
+
+    form = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+    with tqdm(desc=label, total=1, bar_format=form, delay=1, miniters=0) as bar:
+        choices |= {"force": options.force, "progress": lambda done: bar.update(done - bar.n)}
+        report = function(model, options.source, options.target, **choices)
+    for note in report.notes:
+        _say(note)
+    print(report)
+
+
+def _info(options: argparse.Namespace) -> None:
+    from nnvq_torch.info import as_lines, describe
+
+    facts = describe(options.file)
+    print(json.dumps(facts, indent=2) if options.json else as_lines(facts))
+
+
+def _existing(name: str) -> Path:
+    if not Path(name).exists():
+        raise argparse.ArgumentTypeError(f"{name}: no such file or folder")
+    return Path(name)
+
+
 def _say(message: str) -> None:
     print(message, file=sys.stderr)
 
@@ -59,7 +129,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="nnvq", description="Train and evaluate vector quantizers.")
+    parser = _Parser(prog="nnvq", description="Train vector quantizers, and compress with them.")
     parser.add_argument("--version", action="version", version=f"nnvq_torch {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -75,10 +145,32 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("target", type=Path, help="a run's folder, or a model file")
     evaluate.add_argument("--data", type=Path, help="test data (default: the run's own)")
     evaluate.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    evaluate.add_argument(
-        "--beam", type=int, help="paths kept in the search (default: the model's)"
-    )
     evaluate.add_argument("--train", type=Path, help="data to fit the baseline on")
     evaluate.add_argument("--plots", type=Path, help="folder for the plots")
-    evaluate.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+
+    compress = commands.add_parser(
+        "compress", help="compress a .npy, CSV or audio file, or a folder"
+    )
+    compress.set_defaults(run=_compress)
+    decompress = commands.add_parser("decompress", help="restore a file or a folder")
+    decompress.set_defaults(run=_decompress)
+    for command, default in ((compress, "speech-default"), (decompress, "the file's speech model")):
+        command.add_argument("source", type=_existing, metavar="IN")
+        command.add_argument("target", type=Path, metavar="OUT")
+        models = "a model file, a run's folder, speech-low, speech-default or speech-high"
+        command.add_argument("--model", help=f"{models} (default: {default})")
+        command.add_argument("--force", action="store_true", help="replace an existing output")
+    decompress.add_argument("--start", type=int, default=0, help="the first row or sample")
+    decompress.add_argument("--stop", type=int, help="the row or sample to end before")
+    for command in (evaluate, compress):
+        command.add_argument(
+            "--beam", type=int, help="paths kept in the search (default: the model's)"
+        )
+    for command in (evaluate, compress, decompress):
+        command.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+
+    info = commands.add_parser("info", help="check and describe a model or a compressed file")
+    info.set_defaults(run=_info)
+    info.add_argument("file")
+    info.add_argument("--json", action="store_true", help="print JSON")
     return parser

@@ -15,6 +15,7 @@ from nnvq_torch.files import write_whole
 
 FORMAT_VERSION = 1
 _KEY = "nnvq_torch"  # one key, because safetensors writes several in no fixed order
+_MAX_HEADER_BYTES = 1 << 20  # far above what a model has
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
@@ -23,7 +24,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], header: dict[str, Any]
         name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
     }
     header = {"format_version": FORMAT_VERSION, **header}
-    text = json.dumps({**header, "sha256": _digest(tensors, header)})
+    text = json.dumps({**header, "sha256": digest(tensors, header)})
     write_whole(path, safetensors.torch.save(tensors, {_KEY: text}))
 
 
@@ -35,34 +36,50 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         with safetensors.safe_open(path, "pt") as file:
             text = (file.metadata() or {}).get(_KEY)
             if text is None:
-                raise InputError(f"{path} is a safetensors file, but nnvq_torch did not write it")
+                raise InputError(f"{path} is damaged, or nnvq_torch did not write it")
             header = json.loads(text)
-            _check_version(path, header)
             # Copies, since the tensors would otherwise change with the mapped file.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is damaged or not a model file: {error}") from None
-    if header.pop("sha256", None) != _digest(tensors, header):
+        cause = "truncated" if _is_truncated(path, error) else "damaged or not a model file"
+        raise InputError(f"{path} is {cause}: {error}") from None
+    _check_version(path, header, tensors)
+    if header.pop("sha256", None) != digest(tensors, header):
         raise InputError(f"{path} is damaged: its checksum does not match")
     return tensors, header
 
 
-def _check_version(path: Path, header: Any) -> None:
+def _is_truncated(path: Path, error: Exception) -> bool:
+    """Whether the file ends within its tensors, or within a header that no tensor follows."""
+    with path.open("rb") as file:
+        size, text = int.from_bytes(file.read(8), "little"), file.read(_MAX_HEADER_BYTES)
+    unclosed = b'{"'.startswith(text[:2]) and b"]}}" not in text.rstrip()[:-1]
+    return (unclosed and len(text) <= size) or not text or "not fully covered" in str(error)
+
+
+def _check_version(path: Path, header: Any, tensors: dict[str, Tensor]) -> None:
     version = header.get("format_version") if isinstance(header, dict) else None
     if not isinstance(version, int) or version < 1:
         raise InputError(f"{path} is damaged: it has no valid format version")
     if version > FORMAT_VERSION:
+        current = header | {"format_version": FORMAT_VERSION}
+        if current.pop("sha256", None) == digest(tensors, current):
+            raise InputError(
+                f"{path} is damaged: it claims the newer format version {version}, "
+                f"but its checksum is that of version {FORMAT_VERSION}"
+            )
         raise InputError(
-            f"{path} has format version {version}, but this release reads up to "
+            f"{path} has the newer format version {version}, but this release reads up to "
             f"{FORMAT_VERSION}: upgrade nnvq_torch"
         )
 
 
-def _digest(tensors: dict[str, Tensor], header: dict[str, Any]) -> str:
-    digest = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
+def digest(tensors: dict[str, Tensor], header: dict[str, Any]) -> str:
+    """The SHA-256 of a header and contiguous CPU tensors, in hexadecimal."""
+    hashed = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
     for name, tensor in sorted(tensors.items()):
         dtype = str(tensor.dtype).removeprefix("torch.")
-        digest.update(json.dumps([name, dtype, list(tensor.shape)]).encode())
+        hashed.update(json.dumps([name, dtype, list(tensor.shape)]).encode())
         if tensor.numel():
-            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+            hashed.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return hashed.hexdigest()

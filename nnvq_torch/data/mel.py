@@ -11,9 +11,14 @@ _POWER_FLOOR = 1e-6  # about the level of 16-bit rounding noise, so that digital
 _FRAMES_AT_ONCE = 1 << 13
 
 
+def window_and_hop(rate: int) -> tuple[int, int]:
+    """In samples."""
+    return round(WINDOW_SECONDS * rate), round(HOP_SECONDS * rate)
+
+
 def log_mel(samples: Tensor, rate: int, bands: int) -> Tensor:
     """`[samples]` to `[frames, bands]`: ln of mel power in 25 ms Hann windows every 10 ms."""
-    length, hop = round(WINDOW_SECONDS * rate), round(HOP_SECONDS * rate)
+    length, hop = window_and_hop(rate)
     size = 1 << (length - 1).bit_length()
     filters = mel_filters(rate, size, bands)
     if len(samples) < length:

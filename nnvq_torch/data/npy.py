@@ -14,15 +14,21 @@ from nnvq_torch.errors import InputError
 
 def map_npy(path: Path) -> NDArray[Any]:
     """The file as `[sequences, T, columns]`, without reading it."""
+    array = open_npy(path)
+    return array[None, :, None] if array.ndim == 1 else array.reshape(-1, *array.shape[-2:])
+
+
+def open_npy(path: Path) -> NDArray[Any]:
+    """The file in its own shape, which is not empty, without reading it."""
     try:
         array = np.lib.format.open_memmap(path, mode="r")
     except (ValueError, EOFError, SyntaxError, OverflowError, tokenize.TokenError) as error:
         raise InputError(f"{path} is damaged or not a .npy array of numbers: {error}") from None
-    if not 1 <= array.ndim <= 3:
-        raise InputError(
-            f"{path} must be [T], [T, dim] or [sequences, T, dim], got shape {array.shape}"
-        )
-    return array[None, :, None] if array.ndim == 1 else array[None] if array.ndim == 2 else array
+    if array.ndim == 0:
+        raise InputError(f"{path} must be [T] or [..., T, dim], but holds a single number")
+    if array.size == 0:
+        raise InputError(f"{path} is empty: its shape is {array.shape}")
+    return array
 
 
 @dataclass(frozen=True)

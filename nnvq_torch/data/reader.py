@@ -1,6 +1,7 @@
 """Read a file, or a folder of files, as sequences of vectors."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -13,12 +14,14 @@ from torch import Tensor
 
 from nnvq_torch.data import audio, table
 from nnvq_torch.data.framing import Framing
+from nnvq_torch.data.listing import list_files, skipped_note
 from nnvq_torch.data.mel import log_mel
 from nnvq_torch.data.npy import MappedVectors, map_npy
 from nnvq_torch.data.sequences import Sequences, check_values
-from nnvq_torch.errors import InputError
+from nnvq_torch.errors import InputError, about
 
 _MAX_LOADED_BYTES = 1 << 28  # .npy files beyond this, in all, stay on disk
+_TABLE_ROWS = 1 << 20  # parsed at once
 
 
 def read_sequences(path: str | PathLike[str], **framing: Any) -> list[Tensor]:
@@ -26,8 +29,7 @@ def read_sequences(path: str | PathLike[str], **framing: Any) -> list[Tensor]:
 
     `framing` takes the keys of a config's `data` section, such as `group=4`.
     """
-    data = Reader(Framing(**framing)).read(Path(path))
-    return [data.select([index]).padded(torch.empty(0))[0][0] for index in range(len(data))]
+    return Reader(Framing(**framing)).read(Path(path)).tensors()
 
 
 class Reader:
@@ -65,25 +67,10 @@ class Reader:
         return [f"{count} file(s) {change}" for change, count in self._changes.items()]
 
     def _list(self, path: Path) -> list[Path]:
-        if not path.exists():
-            raise InputError(f"{path}: no such file or folder")
-        if not path.is_dir():
-            return [path]
-        visible = [
-            file
-            for file in sorted(path.rglob("*"))
-            if file.is_file() and not any(p[0] in ".~" for p in file.relative_to(path).parts)
-        ]
         # Tables and arrays beside recordings describe them.
-        kinds = [
-            [file for file in visible if file.suffix.lower() in suffixes]
-            for suffixes in (audio.SUFFIXES, {".npy"} | table.SUFFIXES)
-        ]
-        files = kinds[0] or kinds[1]
-        if not files:
-            raise InputError(f"{path} holds no .npy, .csv, .tsv or audio files")
-        for file in set(visible) - set(files):
-            self._changes[f"of type {file.suffix.lower() or 'unknown'} skipped"] += 1
+        kinds: list[Collection[str]] = [audio.SUFFIXES, {".npy"} | table.SUFFIXES]
+        files, skipped = list_files(path, kinds, ".npy, .csv, .tsv or audio files")
+        self._changes.update(map(skipped_note, skipped))
         return files
 
     def _read_file(self, path: Path, mapped: bool) -> Any:
@@ -93,7 +80,7 @@ class Reader:
         suffix = path.suffix.lower()
         if suffix == ".npy":
             return self._read_npy(path, mapped)
-        is_table = suffix in table.SUFFIXES | {".txt", ".dat"}
+        is_table = suffix in table.NAMED_SUFFIXES
         if not is_table and suffix not in audio.SUFFIXES:
             raise InputError(f"{path} is not a .npy, .csv, .tsv or audio file")
         rows = self._read_table(path) if is_table else self._read_audio(path)
@@ -101,13 +88,9 @@ class Reader:
 
     def _read_npy(self, path: Path, mapped: bool) -> Any:
         array, columns = map_npy(path), None
-        if array.size == 0:
-            raise InputError(f"{path} is empty: its shape is {array.shape}")
         if self.framing.columns is not None:
-            try:
+            with about(path):
                 columns = table.column_positions(self.framing.columns, None, array.shape[2])
-            except InputError as error:
-                raise InputError(f"{path}: {error}") from None
         check_values(array, str(path), columns)
         if not mapped:
             return self._group(array if columns is None else array[..., columns])
@@ -117,22 +100,18 @@ class Reader:
         return MappedVectors(path, path.stat().st_mtime_ns, shape, group, columns)
 
     def _read_table(self, path: Path) -> NDArray[Any]:
-        values, header = table.read_table(path, self.framing)
+        with table.open_table(path, self.framing) as rows:
+            values = np.concatenate([values for values, _ in rows.blocks(_TABLE_ROWS)])
         check_values(values, str(path))
-        first = self.framing.header
-        if first is None:
-            self.framing = replace(self.framing, header=header)
-        elif header is not None:
-            wanted, found = ([name.casefold() for name in names] for names in (first, header))
-            if sorted(wanted) == sorted(set(found)):
-                return values[:, [found.index(name) for name in wanted]]
-            if wanted != found:
-                self._changes["with other column names read by position"] += 1
+        self._changes.update(rows.changes())
+        if self.framing.columns is None and len(rows.positions) < rows.width:
+            self._changes["read without the columns that the first table lacks"] += 1
+        if self.framing.header is None and rows.names:
+            self.framing = replace(self.framing, header=[rows.names[i] for i in rows.positions])
         return values
 
     def _read_audio(self, path: Path) -> NDArray[Any]:
         samples, rate, changes = audio.read_audio(path, self.framing.sample_rate)
-        check_values(samples, str(path))
         self.framing = replace(self.framing, sample_rate=rate)
         self._changes.update(changes)
         if self.framing.features == "waveform":

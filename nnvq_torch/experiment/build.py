@@ -1,30 +1,33 @@
 """From a config to a device, data and a model."""
 
 import inspect
-import os
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
+from nnvq_torch.checkpoint import Saved
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.gauss_markov import gauss_markov
 from nnvq_torch.data.reader import Reader
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import InputError
 from nnvq_torch.experiment.config import Config, Model
-from nnvq_torch.quantizers.base import Quantizer
 from nnvq_torch.quantizers.codebook import CodebookVQ
 from nnvq_torch.quantizers.genetic_tree import BinaryTreeVQ, GeneticTreeVQ
 from nnvq_torch.quantizers.nnvq import NNVQ
 from nnvq_torch.quantizers.predictive import PredictiveNNVQ
+from nnvq_torch.speech.base import SpeechModel
+from nnvq_torch.speech.codec import SpeechCodec
+from nnvq_torch.speech.paper import PaperCelp
 
-_CLASSES: dict[str, type[Quantizer]] = {
+_CLASSES: dict[str, type[Saved]] = {
     "predictive": PredictiveNNVQ,
     "nnvq": NNVQ,
     "codebook": CodebookVQ,
     "genetic_tree": GeneticTreeVQ,
     "binary_tree": BinaryTreeVQ,
+    "speech": SpeechCodec,
+    "celp": PaperCelp,
 }
 _DEFAULT_CODEBOOK_SIZE = 256
 
@@ -38,25 +41,9 @@ class Corpus(NamedTuple):
     notes: list[str]
 
 
-def choose_device(name: str) -> torch.device:
-    """The device `name`, if this machine has it. "auto" takes a CUDA GPU where there is one."""
-    name = name.strip().lower()
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cuda":
-        name = f"cuda:{os.environ.get('LOCAL_RANK', '0')}"  # torchrun gives each process a GPU
-    kind, _, index = name.partition(":")
-    if name != "cpu" and not (kind == "cuda" and index.isdecimal()):
-        raise InputError(f"device must be auto, cpu, cuda or cuda:N, got {name!r}")
-    if kind == "cuda" and int(index) >= torch.cuda.device_count():
-        found = torch.cuda.device_count() or "no"
-        raise InputError(f"device is {name}, but torch finds {found} CUDA GPU(s): use device=cpu")
-    return torch.device(name)
-
-
 def load_corpus(config: Config) -> Corpus:
     """Read or generate the training and test data. The same config gives the same split."""
-    data, reader = config.data, Reader(config.data.framing)
+    data, reader = config.data, Reader(_framing(config))
     if data.train is not None and data.test is None:
         train, test = _split(config, reader.read(data.train, config.model.dim))
         return Corpus(train, test, reader.framing, reader.notes())
@@ -71,6 +58,17 @@ def load_corpus(config: Config) -> Corpus:
     if data.train and data.test and data.train.samefile(data.test):
         notes.append("data.test is data.train, so the figures will flatter the model")
     return Corpus(train, test, reader.framing, notes)
+
+
+def _framing(config: Config) -> Framing:
+    framing = config.data.framing
+    if not issubclass(_CLASSES[config.model.type], SpeechModel):
+        return framing
+    if framing not in (Framing(), SpeechModel.framing):
+        raise InputError(
+            "a speech model reads audio in its own way: leave out data.group to data.bands"
+        )
+    return SpeechModel.framing
 
 
 def load_test_data(config: Config, reader: Reader, dim: int) -> Sequences:
@@ -98,13 +96,15 @@ def _split(config: Config, data: Sequences) -> tuple[Sequences, Sequences]:
     return train, test
 
 
-def build_model(settings: Model, dim: int) -> Quantizer:
+def build_model(settings: Model, dim: int) -> Saved:
     """An untrained model for vectors of `dim`."""
     cls = _CLASSES[settings.type]
-    arguments: dict[str, Any] = settings.model_dump(exclude_none=True, exclude={"type"}) | {
-        "dim": dim
-    }
+    arguments: dict[str, Any] = settings.model_dump(exclude_none=True, exclude={"type"})
     accepted = inspect.signature(cls).parameters.keys()
+    if "dim" in accepted:
+        arguments["dim"] = dim
+    elif dim != 1:
+        raise InputError(f"a speech model trains on audio, but the data has dimension {dim}")
     if "codebook_size" in accepted:
         arguments.setdefault("codebook_size", _DEFAULT_CODEBOOK_SIZE)
     for name in arguments.keys() - accepted:

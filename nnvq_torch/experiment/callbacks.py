@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from nnvq_torch.quantizers.base import Quantizer
+from nnvq_torch.checkpoint import Saved
+from nnvq_torch.speech.base import SpeechModel
+from nnvq_torch.speech.spectra import RATE
 
 _TAGS = {
     "train_snr_db": "snr_db/train",
@@ -38,9 +40,10 @@ class ProgressBar:
         if self._bar is None:
             total = metrics["total_steps"]
             self._bar = tqdm(desc=self._description, total=total, initial=step, mininterval=1)
-        for name in ("train", "validation"):
-            if f"{name}_snr_db" in metrics:
-                self._shown[name] = f"{metrics[f'{name}_snr_db']:.2f} dB"
+        for name, value in metrics.items():
+            label = name.rpartition("/")[2].removesuffix("_snr_db")
+            if label in ("train", "validation"):
+                self._shown[label] = f"{value:.2f} dB"
         self._bar.set_postfix(self._shown, refresh=False)
         self._bar.total = metrics["total_steps"]  # a tree learns its total as it grows
         self._bar.update(step - self._bar.n)
@@ -55,12 +58,15 @@ class ProgressBar:
 
 
 class TensorBoard:
-    """Writes the metrics to `log_dir`; with `model` and a `sample`, `[T, dim]`, pictures too."""
+    """Writes the metrics to `log_dir`; with `model` and a `sample`, `[T, dim]`, pictures too.
+
+    For a speech model, `sample` is `[samples]`, and it can be heard as well.
+    """
 
     def __init__(
         self,
         log_dir: str | PathLike[str],
-        model: Quantizer | None = None,
+        model: Saved | None = None,
         sample: Tensor | None = None,
     ) -> None:
         self._log_dir, self._model, self._sample = str(log_dir), model, sample
@@ -113,9 +119,22 @@ class TensorBoard:
 
     def _draw(self, step: int) -> None:
         # A tree has no codebook until its last step.
-        if self._model is None or self._sample is None or not self._model.codebook_size:
+        if (
+            self._model is None
+            or self._sample is None
+            or not getattr(self._model, "codebook_size", 1)
+        ):
             return
         from nnvq_torch.experiment.plots import figures
+        from nnvq_torch.experiment.speech import decoded
 
         for name, figure in figures(self._model, self._sample).items():
             self._writer.add_figure(name, figure, step, close=False)
+        if isinstance(self._model, SpeechModel):
+            versions = {
+                "input": self._sample,
+                "decoded": decoded(self._model, [self._sample])[0][0],
+            }
+            peak = max(float(x.abs().max()) for x in versions.values()) or 1
+            for name, x in versions.items():
+                self._writer.add_audio(f"speech/{name}", x / peak, step, RATE)

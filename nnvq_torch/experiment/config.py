@@ -28,6 +28,7 @@ def _to_path(value: Any) -> Path:
 def _model_name(value: Any) -> Any:
     names = {"codebookvq": "codebook", "lbg": "codebook", "predictivennvq": "predictive"}
     names |= {"genetictreevq": "genetic_tree", "binarytreevq": "binary_tree"}
+    names |= {"speechcodec": "speech", "papercelp": "celp"}
     return names.get(value.lower(), value.lower()) if isinstance(value, str) else value
 
 
@@ -81,7 +82,7 @@ class Model(_Section):
     """The class and its constructor's arguments. None leaves the constructor's default."""
 
     type: Annotated[
-        Literal["predictive", "nnvq", "codebook", "genetic_tree", "binary_tree"],
+        Literal["predictive", "nnvq", "codebook", "genetic_tree", "binary_tree", "speech", "celp"],
         BeforeValidator(_model_name),
     ] = "predictive"
     codebook_size: Count | None = None
@@ -98,6 +99,13 @@ class Model(_Section):
     prune: bool | None = None
     fitness: Literal["distortion", "paper", "none"] | None = None
     weight: Annotated[float, Field(ge=0)] | None = None
+    bit_rate: Count | None = None
+    envelope_stages: Count | None = None
+    stage_choices: list[int] | None = None
+    tap_bits: Count | None = None
+    gain_bits: Count | None = None
+    weighting: Share | None = None
+    excitation: Literal["gaussian", "trained", "nnvq"] | None = None
     stage_dropout: Share | None = None
     commitment: Annotated[float, Field(ge=0)] | None = None
     rate_penalty: Annotated[float, Field(ge=0)] | None = None
@@ -176,7 +184,7 @@ def _find(name: str) -> Path:
     if Path(name).is_file():
         return Path(name)
     shipped = shipped_configs()
-    short = name.lower().removeprefix("configs/").removesuffix(".yaml")
+    short = name.lower().removeprefix("configs/").removesuffix(".yaml").replace("-", "_")
     if short not in shipped:
         raise InputError(f"{name}: no such config file; the built-in ones are {', '.join(shipped)}")
     return shipped[short]

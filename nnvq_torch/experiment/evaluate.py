@@ -6,13 +6,16 @@ from typing import Any
 
 from nnvq_torch.checkpoint import load
 from nnvq_torch.data.reader import Reader
-from nnvq_torch.errors import InputError
-from nnvq_torch.experiment.build import choose_device, load_test_data
+from nnvq_torch.devices import choose_device
+from nnvq_torch.errors import InputError, check_int
+from nnvq_torch.experiment.build import load_test_data
 from nnvq_torch.experiment.config import Config, Data, load_config
 from nnvq_torch.experiment.plots import figures, write_figures
 from nnvq_torch.experiment.report import fit_baseline, measure, picture_sample
 from nnvq_torch.experiment.run_folder import RunFolder
-from nnvq_torch.quantizers.base import Quantizer
+from nnvq_torch.quantizers.base import MAX_BEAM, Quantizer
+from nnvq_torch.speech import shipped
+from nnvq_torch.speech.paper import PaperCelp
 
 
 def evaluate(
@@ -33,22 +36,23 @@ def evaluate(
     model_file, folder, config = _locate(target)
     model = load(model_file).to(place)
     if beam is not None:
-        model.search_settings(beam)
-        model.beam = beam
-    reader, source = Reader(model.framing), None
+        if isinstance(model, PaperCelp):
+            raise InputError("--beam does not apply to a celp model")
+        model.beam = check_int("beam", beam, 1, MAX_BEAM)
+    reader, source, dim = Reader(model.framing), None, getattr(model, "dim", 1)
     if data is not None:
-        test = reader.read(data, model.dim)
+        test = reader.read(data, dim)
     elif config is not None:
-        test = load_test_data(config, reader, model.dim)
+        test = load_test_data(config, reader, dim)
         source = config.data.source if config.data.test is None else None
     else:
         raise InputError(f"{target} is not part of a run, so name the test data with --data PATH")
     baseline: Quantizer | None = None
     if train is not None:
-        baseline = fit_baseline(model, reader.read(train, model.dim), seed=0)
+        baseline = fit_baseline(model, reader.read(train, dim), seed=0)
     elif config is not None and folder.baseline.exists():
         baseline = load(folder.baseline).to(place)
-    else:
+    elif isinstance(model, Quantizer):
         say("for the LBG baseline, name the training data with --train PATH")
     for note in reader.notes():
         say(note)
@@ -57,7 +61,7 @@ def evaluate(
         own_test = config is not None and data is None and beam is None
         plots = folder.path if own_test else folder.path / f"{model_file.stem}-plots"
     try:
-        write_figures(figures(model, picture_sample(test, model.like)), plots)
+        write_figures(figures(model, picture_sample(test, model)), plots)
         say(f"plots are in {plots}")
     except OSError as error:  # a model in a read-only folder still gets its figures
         say(f"no plots were written ({error}); choose a folder with --plots")
@@ -66,6 +70,8 @@ def evaluate(
 
 def _locate(target: Path) -> tuple[Path, RunFolder, Config | None]:
     """The model file, its folder, and the config of the run that it belongs to, if any."""
+    if str(target) in shipped.NAMES.values():
+        return shipped.path(str(target)), RunFolder(Path()), None
     if not target.exists():
         raise InputError(f"{target}: no such run or model file")
     folder = RunFolder(target if target.is_dir() else target.parent)

@@ -9,10 +9,12 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from nnvq_torch.checkpoint import Saved
+from nnvq_torch.experiment.speech import decoded, spectrograms
 from nnvq_torch.files import write_whole
 from nnvq_torch.metrics import code_counts
-from nnvq_torch.quantizers.base import Quantizer
 from nnvq_torch.quantizers.tree import TreeVQ
+from nnvq_torch.speech.base import SpeechModel
 from nnvq_torch.trees.tree import Tree
 
 _MAX_LINES = 4  # more channels than this are drawn as an image
@@ -20,8 +22,10 @@ _SHOWN = 300  # rows of the signal
 _MAX_STAGES = 8
 
 
-def figures(model: Quantizer, sample: Tensor) -> dict[str, Figure]:
-    """Reconstruction, codebook and usage pictures for a `[T, dim]` sample."""
+def figures(model: Saved, sample: Tensor) -> dict[str, Figure]:
+    """Reconstruction, codebook and usage pictures for a `[T, dim]` sample; or spectrograms."""
+    if isinstance(model, SpeechModel):
+        return {"spectrograms": spectrograms(sample, decoded(model, [sample])[0][0])}
     codes = model.encode(sample.to(model.like))
     channels = (
         model.dim // model.framing.group if model.dim % model.framing.group == 0 else model.dim

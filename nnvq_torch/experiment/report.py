@@ -6,16 +6,20 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from nnvq_torch.checkpoint import Saved
 from nnvq_torch.data import gauss_markov
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.experiment.config import GaussMarkov
+from nnvq_torch.experiment.speech import measure_speech, speech_sample, speech_table
 from nnvq_torch.quantizers.base import Quantizer
 from nnvq_torch.quantizers.codebook import CodebookVQ
 from nnvq_torch.quantizers.nnvq import NNVQ
 from nnvq_torch.quantizers.scoring import score
 from nnvq_torch.quantizers.tree import TreeVQ
+from nnvq_torch.speech.base import SpeechModel
 
 _SAMPLE_VECTORS = 2048
+_BASELINE_STEPS = 50
 _BOUNDS = {
     "block_db": "best block quantizer at high rate (eq. 12)",
     "shannon_lower_db": "Shannon lower bound (eq. 11)",
@@ -23,29 +27,35 @@ _BOUNDS = {
 }
 
 
-def fit_baseline(model: Quantizer, train: Sequences, seed: int) -> CodebookVQ:
-    """LBG with the same codebook size and stages as `model`."""
+def fit_baseline(model: Saved, train: Sequences, seed: int) -> CodebookVQ | None:
+    """LBG with the same codebook size and stages as `model`, if that is a quantizer."""
+    if isinstance(model, SpeechModel):
+        return None
     baseline = CodebookVQ(model.dim, model.codebook_size, stages=model.stages)
     baseline.framing = model.framing
-    return baseline.to(model.like.device).fit(train, seed, temperature=0)
+    return baseline.to(model.like.device).fit(train, seed, steps=_BASELINE_STEPS)
 
 
-def picture_sample(data: Sequences, like: Tensor) -> Tensor:
+def picture_sample(data: Sequences, model: Saved) -> Tensor:
     """`[T, dim]` for the plots: the start of the longest sequence, or of several short ones."""
+    if isinstance(model, SpeechModel):
+        return speech_sample(data)
     pieces = data.select(np.argsort(-data.lengths, kind="stable")[:_SAMPLE_VECTORS])
     pieces = pieces.parts(np.arange(len(pieces)), np.zeros(len(pieces), np.int64), _SAMPLE_VECTORS)
-    x, mask = pieces.select(np.cumsum(pieces.lengths) <= _SAMPLE_VECTORS).padded(like)
+    x, mask = pieces.select(np.cumsum(pieces.lengths) <= _SAMPLE_VECTORS).padded(model.like)
     return x[mask]
 
 
 def measure(
-    model: Quantizer,
+    model: Saved,
     baseline: Quantizer | None,
     test: Sequences,
     segment: int,
     source: GaussMarkov | None = None,
 ) -> dict[str, Any]:
     """The contents of `metrics.json`. Sequences are cut every `segment` vectors."""
+    if isinstance(model, SpeechModel):
+        return measure_speech(model, test)
     test = test.segments(segment)
     metrics = _figures(model, test) | {"test_vectors": test.total, "segment": segment}
     if isinstance(model, NNVQ):
@@ -66,6 +76,8 @@ def measure(
 
 def as_table(metrics: dict[str, Any]) -> str:
     """`measure`'s result for a terminal."""
+    if "test_seconds" in metrics:
+        return _aligned(speech_table(metrics), f"{metrics['test_seconds']:.0f} s of test speech")
     rows = [["", "bits/vector", "SNR dB", "beam", "look-ahead", "codes used", "perplexity"]]
     for row in [metrics, *(metrics.get(name) for name in ("encoder", "search", "baseline"))]:
         if row:
@@ -73,12 +85,17 @@ def as_table(metrics: dict[str, Any]) -> str:
             rows.append((cells + "{code_usage:.0%}|{perplexity:.1f}").format(**row).split("|"))
     for key, value in metrics.get("bounds", {}).items():
         rows.append([_BOUNDS[key], rows[1][1], f"{value:.2f}", "", "", "", ""])
+    return _aligned(
+        rows, "{test_vectors:,} test vectors, in streams of at most {segment:,}".format(**metrics)
+    )
+
+
+def _aligned(rows: list[list[str]], footer: str) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
         for row in rows
     ]
-    footer = "{test_vectors:,} test vectors, in streams of at most {segment:,}".format(**metrics)
     return "\n".join([*lines, footer])
 
 

@@ -10,7 +10,7 @@ from nnvq_torch.errors import InputError
 from nnvq_torch.experiment.config import Config, load_config
 from nnvq_torch.files import write_whole
 
-PLOTS = ("reconstruction", "codebook", "usage", "tree")
+PLOTS = ("reconstruction", "codebook", "usage", "tree", "spectrograms")
 
 
 class RunFolder:

@@ -15,17 +15,17 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from nnvq_torch.checkpoint import save
+from nnvq_torch.checkpoint import Saved, save
 from nnvq_torch.data.sequences import Sequences
+from nnvq_torch.devices import choose_device
 from nnvq_torch.errors import InputError
-from nnvq_torch.experiment.build import Corpus, build_model, choose_device, load_corpus
+from nnvq_torch.experiment.build import Corpus, build_model, load_corpus
 from nnvq_torch.experiment.callbacks import ProgressBar, TensorBoard
 from nnvq_torch.experiment.config import Config
 from nnvq_torch.experiment.plots import figures, write_figures
 from nnvq_torch.experiment.report import fit_baseline, measure, picture_sample
 from nnvq_torch.experiment.run_folder import RunFolder
 from nnvq_torch.files import write_whole
-from nnvq_torch.quantizers.base import Quantizer
 from nnvq_torch.quantizers.progress import Callback, Snapshot
 from nnvq_torch.quantizers.settings import FitSettings
 from nnvq_torch.ranks import Ranks
@@ -60,32 +60,35 @@ def train(config: Config, say: Callable[[str], object]) -> dict[str, Any] | None
             return None
         for note in corpus.notes:
             say(note)
-        say(f"{corpus.train.total:,} training vectors of dimension {model.dim}, on {device}")
+        say(f"{corpus.train.total:,} training vectors of dimension {corpus.train.dim}, on {device}")
         if snapshot is not None:
             say(f"resuming from step {snapshot.notes['step']}")
-        sample = picture_sample(corpus.train, model.like)
+        sample = picture_sample(corpus.train, model)
         board = stack.enter_context(closing(TensorBoard(folder.path, model, sample)))
         started = time.perf_counter()
         with closing(ProgressBar()) as bar:
             fit([bar, board])
         seconds = time.perf_counter() - started
         save(model, folder.model)
-        say(f"trained in {seconds:.0f} s; fitting the baseline and testing")
+        say(f"trained in {seconds:.0f} s; testing")
         return _finish(model, corpus, config, folder, board)
 
 
 def _finish(
-    model: Quantizer, corpus: Corpus, config: Config, folder: RunFolder, board: TensorBoard
+    model: Saved, corpus: Corpus, config: Config, folder: RunFolder, board: TensorBoard
 ) -> dict[str, Any]:
     baseline = fit_baseline(model, corpus.train, config.seed)
-    save(baseline, folder.baseline)
+    if baseline is not None:
+        save(baseline, folder.baseline)
     source = config.data.source if config.data.test is None else None
     metrics = measure(model, baseline, corpus.test, config.data.segment, source)
-    write_figures(figures(model, picture_sample(corpus.test, model.like)), folder.path)
+    write_figures(figures(model, picture_sample(corpus.test, model)), folder.path)
     settings = {key: value for key, value in config.flat().items() if value is not None}
     settings |= {f"model.{name}": value for name, value in model.arguments().items()}
     results = {name: metrics[name] for name in ("snr_db", "bits_per_vector")}
-    board.add_results(settings, results | {"baseline_snr_db": metrics["baseline"]["snr_db"]})
+    if "baseline" in metrics:
+        results["baseline_snr_db"] = metrics["baseline"]["snr_db"]
+    board.add_results(settings, results)
     board.close()
     write_whole(folder.metrics, json.dumps(metrics, indent=2).encode() + b"\n")
     folder.checkpoint.unlink(missing_ok=True)

@@ -84,7 +84,7 @@ def _cut(path):
         ("a.npy", lambda p: np.save(p, np.array([{}])), "not a .npy array of numbers"),
         ("a.npy", lambda p: np.save(p, ROWS + 1j), "real numbers"),
         ("a.npy", lambda p: np.save(p, np.zeros((0, 3))), "is empty"),
-        ("a.npy", lambda p: np.save(p, np.zeros((2,) * 4)), r"shape \(2, 2, 2, 2\)"),
+        ("a.npy", lambda p: np.save(p, 3.0), "a single number"),
         ("a.npy", lambda p: np.save(p, [[1, 2], [3, np.nan]]), r"NaN at index \[1, 1\]"),
         ("a.npy", lambda p: np.save(p, [[1e300]]), "1e.300"),
         ("a.wav", lambda p: p.write_text("text"), "damaged or not audio"),

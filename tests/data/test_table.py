@@ -4,7 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nnvq_torch.data.framing import Framing
-from nnvq_torch.data.table import read_table
+from nnvq_torch.data.table import open_table
+
+
+def read_table(path, framing):
+    with open_table(path, framing) as table:
+        values = np.concatenate([values for values, _ in table.blocks(50)])
+    return values, table.names and [table.names[i] for i in table.positions]
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +45,7 @@ def test_every_dialect_gives_the_same_numbers(read, shape, style, newline, optio
     if "title" in options:
         lines[:0] = ["Recording", ""]
     table = read(newline.join(lines), "utf-8-sig" if "bom" in options else "utf-8")
-    assert table.values.tolist() == values.tolist() and table.header == names
+    assert table[0].tolist() == values.tolist() and table[1] == names
 
 
 @pytest.mark.parametrize(
@@ -57,7 +63,7 @@ def test_every_dialect_gives_the_same_numbers(read, shape, style, newline, optio
     ],
 )
 def test_files_as_people_write_them(read, text, expected):
-    assert read(text).values.tolist() == expected
+    assert read(text)[0].tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -87,10 +93,10 @@ def test_what_cannot_be_read_is_named(read, text, message):
 
 
 def test_options_settle_what_is_ambiguous(read):
-    assert read("a;b\n1,234;5\n", decimal=",").values.tolist() == [[1.234, 5]]
-    assert read("volts\n1,5\n2,25\n", decimal=",").values.tolist() == [[1.5], [2.25]]
+    assert read("a;b\n1,234;5\n", decimal=",")[0].tolist() == [[1.234, 5]]
+    assert read("volts\n1,5\n2,25\n", decimal=",")[0].tolist() == [[1.5], [2.25]]
     table = read("Day,X,Y\nMon,1,2\nTue,3,4\n", columns=["y", 1])
-    assert table.values.tolist() == [[2, 1], [4, 3]] and table.header == ["Y", "X"]
+    assert table[0].tolist() == [[2, 1], [4, 3]] and table[1] == ["Y", "X"]
     with pytest.raises(ValueError, match="'z'; the columns are Day, X"):
         read("Day,X\nMon,1\n", columns=["z"])
 
@@ -98,8 +104,13 @@ def test_options_settle_what_is_ambiguous(read):
 @given(st.text('0123456789.,;-e"# \t\n\rx\0', max_size=40))
 def test_any_text_gives_finite_numbers_or_a_clear_error(read, text):
     try:
-        values = read(text).values
+        values = read(text)[0]
     except ValueError as error:
         assert "table.csv: " in str(error)
     else:
         assert values.size and np.isfinite(values).all()
+
+
+def test_a_last_column_that_is_mostly_empty_can_be_left_out(read):
+    values, names = read("a,b,remarks\n1,2,\n3,4,odd\n5,6,\n", columns=["a", "b"])
+    assert values.tolist() == [[1, 2], [3, 4], [5, 6]] and names == ["a", "b"]

@@ -11,7 +11,7 @@ from nnvq_torch.experiment.config import load_config, shipped_configs
 def test_shipped_configs_build_and_survive_being_stored(name, tmp_path):
     config = load_config(name, ["data.train=somewhere"])
     arguments = config.model.model_dump(exclude_none=True, exclude={"type"})
-    assert arguments.items() <= build_model(config.model, 4).arguments().items()
+    assert arguments.items() <= build_model(config.model, 1).arguments().items()
     (tmp_path / "stored.yaml").write_text(config.as_yaml())
     assert load_config(tmp_path / "stored.yaml") == config
 

@@ -1,0 +1,1 @@
+"""From tensors, files and folders to the compressed format, and back."""

@@ -1,0 +1,74 @@
+"""Blocks coded by a vector quantizer."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnvq_torch.compression.coder import Progress
+from nnvq_torch.compression.segments import Segments, padded, plan_segments
+from nnvq_torch.entropy.bits import Cursor, number_bytes
+from nnvq_torch.entropy.columns import read_column, write_column
+from nnvq_torch.errors import DamagedError
+from nnvq_torch.quantizers.base import Quantizer
+from nnvq_torch.quantizers.tree import TreeVQ
+
+_BLOCK_VALUES, _BLOCK_VECTORS = 1 << 23, 1 << 20
+_PATHS_AT_ONCE = 1 << 20  # frames times beam, between reports of progress
+_MIN_SEGMENTS_AT_ONCE = 256
+
+
+class VectorCoder:
+    """Consecutive rows make up one vector; the last row is repeated to fill the last vector."""
+
+    overlap = 0
+
+    def __init__(self, model: Quantizer, beam: int | None) -> None:
+        self._model, self._beam = model, model.search_settings(beam).beam
+        self._code = model.huffman_code() if isinstance(model, TreeVQ) else None
+
+    def block_rows(self, sequences: int, columns: int, width: int) -> int:
+        group = self._model.dim // columns
+        vectors = min(_BLOCK_VECTORS, _BLOCK_VALUES // max(group * width, 2 * self._model.stages))
+        return group * max(1, vectors // sequences)
+
+    def encode(self, x: Tensor, progress: Progress) -> bytes:
+        model = self._model
+        frames = -(-x.shape[1:].numel() // model.dim)
+        x = padded(x.to(model.like), frames * model.dim // x.shape[2]).reshape(
+            -1, frames, model.dim
+        )
+        segments = plan_segments(model, x)
+        at_once = max(_MIN_SEGMENTS_AT_ONCE, _PATHS_AT_ONCE // (segments.length * self._beam))
+        rows = segments.cut(x).flatten(0, 1)
+        batches, found = rows.tensor_split(max(1, len(rows) // at_once)), []
+        for batch in batches:
+            found.append(model.encode(batch, beam=self._beam))
+            progress(len(found) / len(batches))
+        codes = torch.cat(found) if len(found) > 1 else found[0]
+        codes = codes.reshape(len(x), -1, model.stages)[:, : segments.coded].flatten(0, 1)
+        columns = codes.T.contiguous().cpu().numpy()
+        parts = [write_column(column, model.codebook_size, self._code) for column in columns]
+        return b"".join([number_bytes(segments.step, segments.warm_up), *parts])
+
+    def decode(self, cursor: Cursor, shape: tuple[int, ...], rows: slice) -> Tensor:
+        model, (sequences, length, columns) = self._model, shape
+        if model.dim % columns:
+            raise DamagedError(f"its {columns} columns do not make vectors of {model.dim}")
+        group = model.dim // columns
+        frames = -(-length // group)
+        step = cursor.number("segment length", 1, frames)
+        segments = Segments(frames, step, cursor.number("warm-up", 0, min(step, frames - step)))
+        count = sequences * segments.coded
+        found = [
+            read_column(cursor, count, model.codebook_size, self._code) for _ in range(model.stages)
+        ]
+        cursor.finish()
+        codes = torch.from_numpy(np.stack(found, -1)).reshape(sequences, -1, model.stages)
+        codes = padded(codes, segments.count * segments.length).unflatten(1, (segments.count, -1))
+        wanted = segments.covering(rows.start // group, -(-rows.stop // group))
+        output = segments.join(model.decode(codes[:, wanted].to(model.like.device)))
+        skipped = wanted.start * step * group
+        return output.reshape(sequences, -1, columns)[:, rows.start - skipped : rows.stop - skipped]
+
+    def compared(self, x: Tensor, payload: bytes) -> tuple[Tensor, Tensor]:
+        return x, self.decode(Cursor(payload), x.shape, slice(0, x.shape[1]))

@@ -1,0 +1,130 @@
+import contextlib
+import io
+import tracemalloc
+import zlib
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nnvq_torch import InputError, compress, decompress, load, save
+from nnvq_torch.entropy.container import ContainerReader, ContainerWriter
+from nnvq_torch.entropy.header import Header
+from tests.support import fitted, signal
+
+
+def opened(data):
+    reader = ContainerReader(io.BytesIO(data))
+    return reader.header, [payload for _, payload in reader.blocks()]
+
+
+def sealed(fields, payloads):
+    """A file with right checksums around any header bytes and blocks."""
+    writer, target = ContainerWriter(io.BytesIO()), io.BytesIO()
+    for payload in payloads:
+        writer.add(payload)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Header, "parse", lambda content: None)
+        patch.setattr(Header, "to_bytes", lambda self: fields)
+        writer.finish(Header(0, ()), target)
+    return target.getvalue()
+
+
+def flipped(data, bit):
+    data = bytearray(data)
+    data[bit // 8] ^= 1 << bit % 8
+    return bytes(data)
+
+
+def test_every_truncation_and_every_flipped_bit_is_named(small_blocks):
+    model = fitted("codebook")
+    data = compress(model, signal(1, 140)[0])
+    for size in range(len(data)):
+        with pytest.raises(InputError, match="truncated"):
+            decompress(model, data[:size])
+    for bit in range(8 * len(data)):
+        with pytest.raises(InputError, match="damaged"):
+            decompress(model, flipped(data, bit))
+    with pytest.raises(InputError, match="1 bytes follow its end"):
+        decompress(model, data + b"\0")
+
+
+def test_blocks_cannot_change_places(small_blocks):
+    model = fitted("codebook")
+    data = compress(model, signal(1, 128)[0])
+    size = len(opened(data)[1][0]) + 8
+    with pytest.raises(InputError, match="checksum of block 0"):
+        decompress(model, data[: -2 * size] + data[-size:] + data[-2 * size : -size])
+
+
+def test_a_newer_version_asks_for_an_upgrade():
+    start = b"NNVQ\2" + (23).to_bytes(6, "little") + (5).to_bytes(3, "little") + b"later"
+    with pytest.raises(InputError, match=r"newer format version 2.*upgrade"):
+        decompress(fitted("codebook"), start + zlib.crc32(start).to_bytes(4, "little"))
+
+
+@pytest.mark.parametrize(
+    ("claims", "message"),
+    [
+        ({"shape": (1 << 50, 4)}, "length must be"),
+        ({"shape": (1 << 40, 1 << 10, 4)}, "past the limit"),
+        ({"shape": (1 << 40, 4)}, "cannot hold"),
+        ({"shape": (9, 1 << 20)}, "columns"),
+        ({"shape": (1 << 25, 4), "block_rows": 1 << 25}, "past the limit"),
+        ({"shape": (1 << 24, 4), "block_rows": 1 << 24}, "claims .* bytes"),
+        ({"shape": (9, 3)}, "do not make vectors"),
+        ({"order": [0, 0]}, "contradict"),
+        ({"names": ["a"]}, "contradict"),
+        ({"overlap": 3}, "not those of its model"),
+    ],
+)
+def test_false_claims_are_refused_before_anything_is_allocated(claims, message):
+    model = fitted("codebook")
+    header, payloads = opened(compress(model, signal(1, 9)[0]))
+    data = sealed(replace(header, **claims).to_bytes(), payloads)
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match=message):
+            decompress(model, data)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+EDITS = st.lists(
+    st.tuples(st.integers(0, 400), st.integers(0, 2), st.binary(max_size=3)), max_size=3
+)
+
+
+def edited(content, edits, first=0):
+    content = bytearray(content)
+    for place, removed, added in edits:
+        place = first + place % (len(content) - first + 1)
+        content[place : place + removed] = added
+    return bytes(content)
+
+
+@pytest.mark.parametrize("kind", ["predictive-stages", "genetic-tree"])
+@settings(max_examples=150)
+@given(EDITS, EDITS)
+def test_any_content_under_right_checksums_decodes_or_is_refused(kind, in_header, in_block):
+    model = fitted(kind)
+    header, (payload,) = opened(compress(model, signal(1, 20)[0].repeat(3, 1) * 0.1))
+    data = sealed(edited(header.to_bytes(), in_header, 8), [edited(payload, in_block)])
+    with contextlib.suppress(InputError):
+        assert decompress(model, data).isfinite().all()
+
+
+def test_damage_to_a_model_file_is_named(tmp_path):
+    path = tmp_path / "model.safetensors"
+    save(fitted("binary-tree"), path)
+    data = path.read_bytes()
+    for size in range(0, len(data), 7):
+        path.write_bytes(data[:size])
+        with pytest.raises(InputError, match="truncated"):
+            load(path)
+    for bit in [*range(80), *range(80, 8 * len(data), 5)]:
+        path.write_bytes(flipped(data, bit))
+        with pytest.raises(InputError, match="damaged"):
+            load(path)

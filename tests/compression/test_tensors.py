@@ -1,0 +1,126 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nnvq_torch import CodebookVQ, PredictiveNNVQ, compress, decompress, load, save, snr_db
+from nnvq_torch.compression.segments import Segments, plan_segments
+from tests.support import DIM, KINDS, fitted, quick_fit, signal
+
+GOLDEN = Path(__file__).parents[1] / "golden"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("length", [0, 1, 77])
+def test_a_short_sequence_comes_back_as_its_codes_decode(kind, length, device):
+    model, x = fitted(kind).to(device), signal(1, 100)[0, :length].to(device)
+    data = compress(model, x)
+    assert torch.equal(decompress(model, data), model.decode(model.encode(x)))
+    torch.testing.assert_close(decompress(fitted(kind), data), decompress(model, data).cpu())
+
+
+@pytest.mark.parametrize("kind", ["codebook-stages", "nnvq", "predictive-beam", "genetic-tree"])
+def test_a_long_one_keeps_its_rate_and_its_snr(kind):
+    model, x = fitted(kind), signal(1, 100_000)[0]
+    data = compress(model, x)
+    decoded, codes = decompress(model, data), model.encode(x.view(-1, 2500, DIM))
+    assert 8 * len(data) <= 1.01 * len(x) * model.bits_per_vector(codes)
+    assert snr_db(x, decoded) > snr_db(x, model.decode(codes).view_as(x)) - 0.1
+    for start, stop in [(0, 1), (255, 700), (54_321, 54_322), (99_000, 200_000), (5, 5)]:
+        part = decompress(model, data, start=start, stop=stop)
+        torch.testing.assert_close(part, decoded[start:stop], atol=1e-4, rtol=0)
+
+
+def test_a_smooth_signal_is_not_hurt_by_restarts():
+    x = (torch.arange(9000)[:, None] * torch.tensor([0.011, 0.017])).sin()
+    model = quick_fit(PredictiveNNVQ(2, 16, hidden=8), x)
+    whole = snr_db(x, model.decode(model.encode(x)))
+    cut = snr_db(x, model.decode(model.encode(x.view(-1, 250, 2))).view_as(x))
+    assert cut < whole - 1 and snr_db(x, decompress(model, compress(model, x))) > whole - 0.1
+    assert plan_segments(fitted("predictive"), signal(1, 9000)).count > 8
+
+
+@given(st.integers(1, 60), st.data())
+def test_segments_join_to_the_sequence(frames, data):
+    step = data.draw(st.integers(1, frames))
+    segments = Segments(frames, step, data.draw(st.integers(0, min(step, frames - step))))
+    first = data.draw(st.integers(0, frames - 1))
+    stop = data.draw(st.integers(first + 1, frames))
+    wanted = segments.covering(first, stop)
+    joined = segments.join(segments.cut(torch.arange(frames)[None, :, None])[:, wanted]).flatten()
+    skipped = wanted.start * step
+    assert joined[first - skipped : stop - skipped].tolist() == list(range(first, stop))
+
+
+def test_a_range_needs_only_its_own_blocks(small_blocks):
+    model, x = fitted("predictive"), signal(1, 300)[0]
+    data = bytearray(compress(model, x))
+    whole = decompress(model, data)
+    data[-6] ^= 1
+    torch.testing.assert_close(decompress(model, data, start=60, stop=200), whole[60:200])
+    with pytest.raises(ValueError, match="checksum of block 4"):
+        decompress(model, data, start=290)
+
+
+def test_settings_and_a_saved_copy_are_the_same_model():
+    model, x = fitted("predictive"), signal(1, 200)[0]
+    data = compress(model, x, beam=8)
+    expected = decompress(model, data)
+    assert snr_db(x, expected) > snr_db(x, decompress(model, compress(model, x)))
+    model.beam = 3
+    save(model.train(), "model.safetensors")
+    torch.testing.assert_close(decompress(load("model.safetensors").double(), data), expected)
+
+
+def test_any_array_gives_the_same_bytes():
+    model, x = fitted("codebook"), signal(1, 50)[0].round()
+    forms = [
+        x.numpy().astype(">i2"),
+        np.asfortranarray(x),
+        x.bfloat16(),
+        x.clone().requires_grad_(),
+    ]
+    assert {compress(model, form) for form in forms} == {compress(model, x)}
+    assert decompress(model, compress(model, x.double())).dtype == torch.float64
+
+
+def test_one_codeword_is_a_model_too():
+    model = CodebookVQ(DIM, 1).fit(signal(1, 50))
+    assert torch.equal(
+        decompress(model, compress(model, signal(1, 9)[0]))[8], model.codebooks[0, 0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m, d: compress(m, torch.zeros(9)), r"\[T, 4\], got shape \(9,\)"),
+        (lambda m, d: compress(m, torch.zeros(2, 9, 4)), r"\[T, 4\]"),
+        (lambda m, d: compress(m, torch.full((9, 4), torch.nan)), r"NaN at index \[0, 0\]"),
+        (lambda m, d: compress(m, torch.zeros(9, 4), beam=0), "beam"),
+        (lambda m, d: compress("model", torch.zeros(9, 4)), "model must be"),
+        (lambda m, d: decompress(m, "file.nnvq"), "must be bytes"),
+        (lambda m, d: decompress(m, d, start=10), "start must be .* to 9"),
+        (lambda m, d: decompress(fitted("codebook"), d), "wrong model"),
+        (lambda m, d: decompress(None, d), "needs the model"),
+    ],
+)
+def test_bad_arguments(call, message):
+    model = fitted("predictive")
+    with pytest.raises(ValueError, match=message):
+        call(model, compress(model, torch.zeros(9, 4)))
+
+
+@pytest.mark.parametrize(
+    ("name", "case"), json.loads((GOLDEN / "compressed.json").read_text()).items()
+)
+def test_golden_files_decode_as_they_did(name, case, device):
+    model = case["model"] and load(GOLDEN / case["model"]).to(device)
+    decoded = decompress(model, (GOLDEN / name).read_bytes()).cpu()
+    assert list(decoded.shape) == case["shape"]
+    found = decoded.flatten()[:: case["every"]]
+    torch.testing.assert_close(found, torch.tensor(case["values"]).to(found), atol=1e-4, rtol=0)
