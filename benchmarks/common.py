@@ -1,35 +1,94 @@
 """Timing, parallel jobs and tables."""
 
+import ctypes
 import itertools
 import multiprocessing
 import os
 import resource
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 
+_LEAST_SECONDS = 0.25
+_RSS_MEGABYTES = (1 if sys.platform == "darwin" else 1024) / 1e6
+# A small process in between, since a child's peak memory starts from its parent's.
+_MEASURE = """
+import resource, subprocess, sys, time
+started = time.perf_counter()
+status = subprocess.call(sys.argv[1:])
+print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+sys.exit(status)
+"""
+
 
 def best_seconds(work: Callable[[], object], repeats: int = 5, budget: float = 3.0) -> float:
-    """The fastest of `repeats` calls after a warm-up; fewer if they outlast `budget` seconds."""
+    """The fastest of `repeats` calls after a warm-up; fewer if they outlast `budget` seconds.
+
+    A quick call is repeated for longer, which also lets the last library's threads go to sleep.
+    """
     times: list[float] = []
-    while len(times) < 2 or (len(times) <= repeats and sum(times) < budget):
+    total = 0.0
+    while len(times) < 2 or total < _LEAST_SECONDS or (len(times) <= repeats and total < budget):
         started = time.perf_counter()
         work()
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         times.append(time.perf_counter() - started)
+        total += times[-1]
     return min(times[1:])
+
+
+def milliseconds(seconds: float) -> str:
+    """Two or three figures."""
+    return f"{1000 * seconds:.2g}" if seconds < 0.01 else f"{1000 * seconds:.0f}"
+
+
+def extra_megabytes(work: Callable[[], object]) -> int:
+    """How far a call raises the resident size, or a GPU's allocations. This needs Linux."""
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return round((torch.cuda.max_memory_allocated() - before) / 1e6)
+
+    def peak() -> int:
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from the present size
+    before = peak()
+    work()
+    return round((peak() - before) * 1024 / 1e6)
 
 
 def peak_megabytes() -> float:
     """The most memory that this process has held. A child starts from its parent's figure."""
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_MEGABYTES
+
+
+def run_command(arguments: str, folder: str, status: int = 0) -> tuple[float, float]:
+    """The seconds and peak megabytes of `nnvq arguments`, from a cold start in `folder`."""
+    command = [
+        sys.executable,
+        "-c",
+        _MEASURE,
+        sys.executable,
+        "-m",
+        "nnvq_torch",
+        *arguments.split(),
+    ]
+    done = subprocess.run(command, cwd=folder, check=False, capture_output=True, text=True)
+    if done.returncode != status:
+        raise RuntimeError(done.stderr)
+    seconds, peak = map(float, done.stdout.split()[-2:])
+    return seconds, peak * _RSS_MEGABYTES
 
 
 def with_numba(fused: bool) -> Any:

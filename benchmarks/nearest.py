@@ -1,63 +1,64 @@
-"""`nearest` beside vector-quantize-pytorch and faiss, and its peak memory."""
+"""`nearest` beside faiss and vector-quantize-pytorch; on a GPU, beside flash-kmeans too."""
 
-import argparse
 import itertools
-from typing import Any
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 from vector_quantize_pytorch import VectorQuantize
 
-from benchmarks.common import best_seconds, peak_megabytes, print_table, run_jobs, with_numba
-from benchmarks.peers import choose_faiss_blas
+from benchmarks.common import best_seconds, extra_megabytes, milliseconds, print_table, with_numba
 from nnvq_torch import nearest
 
-_DISTANCES = 1 << 26  # in one call; vector-quantize-pytorch holds several copies of them
+_DIMS, _SIZES = (3, 24, 72, 200, 768), (20, 300, 5000)
+_USUAL_WORK = 1 << 29  # multiply-adds in a call of the usual size
 
 
-@torch.no_grad()
-def compare(dim: int, size: int, device: str) -> list[Any]:
+def flat_search(x: Tensor, codebook: Tensor) -> Callable[[], object]:
+    """faiss's `IndexFlatL2` on a CPU, and flash-kmeans's assignment on a GPU."""
+    if x.is_cuda:
+        from flash_kmeans.assign_euclid_triton import euclid_assign_triton
+
+        return lambda: euclid_assign_triton(x[None], codebook[None], x.square().sum(1)[None])
     import faiss
 
-    x = torch.randn(min(1_000_000, _DISTANCES // size, _DISTANCES // dim), dim, device=device)
-    codebook = torch.randn(size, dim, device=device)
-    layer = VectorQuantize(dim, size).to(device).eval()
+    index, array = faiss.IndexFlatL2(x.shape[1]), x.numpy()
+    index.add(codebook.numpy())
+    return lambda: index.search(array, 1)
+
+
+def layer_seconds(x: Tensor, codebook: Tensor) -> float:
+    """`VectorQuantize` in eval mode, fed in the blocks that suit it."""
+    layer = VectorQuantize(codebook.shape[1], len(codebook)).to(x.device).eval()
     layer.codebook = codebook
     if (layer(x[None, :2000])[1][0] != nearest(x[:2000], codebook)).sum() > 2:
         raise RuntimeError("the peer is not doing the same work")
-    index, on_cpu = faiss.IndexFlatL2(dim), x.cpu().numpy()
-    index.add(codebook.cpu().numpy())
+    blocks = x[None].split(max(256, (1 << (28 if x.is_cuda else 20)) // max(codebook.shape)), 1)
+    return best_seconds(lambda: [layer(block) for block in blocks], 2)
+
+
+@torch.no_grad()
+def compare(dim: int, size: int, device: str) -> list[object]:
+    usual = min(max(_USUAL_WORK // (dim * size), 1000), 5_000_000 // dim, 100_000)
+    data, codebook = (
+        torch.randn(10 * usual, dim, device=device),
+        torch.randn(size, dim, device=device),
+    )
+    ratios = []
+    for x in (data[:1], data[:50], data[:usual], data):
+        ours = best_seconds(lambda x=x: nearest(x, codebook))
+        ratios.append(f"{best_seconds(flat_search(x, codebook)) / ours:.1f}x")
+    x = data[:usual]
     ours = best_seconds(lambda: nearest(x, codebook))
     with with_numba(False):
         in_torch = best_seconds(lambda: nearest(x, codebook), 2)
-    whole = best_seconds(lambda: layer(x[None]), 2)
-    blocks = x[None].split(max(256, (1 << 20) // max(size, dim)), 1)
-    blocked = best_seconds(lambda: [layer(block) for block in blocks], 2)
-    flat = best_seconds(lambda: index.search(on_cpu, 1))
-    ratios = [f"{seconds / ours:.1f}x" for seconds in (whole, blocked, flat)]
-    return [dim, size, f"{len(x):,}", f"{1e3 * ours:.1f}", f"{1e3 * in_torch:.0f}", *ratios]
+    layer, memory = layer_seconds(x, codebook), extra_megabytes(lambda: nearest(data, codebook))
+    times = milliseconds(ours), milliseconds(in_torch)
+    return [dim, size, f"{usual:,}", *times, *ratios, f"{layer / ours:.0f}x", memory]
 
 
-def extra_megabytes(fused: bool) -> float:
-    """Growth of the peak resident size beyond the input and output, loading Numba included."""
-    x, codebook = torch.randn(1_000_000, 16), torch.randn(16_384, 16)
-    before = peak_megabytes()
-    with with_numba(fused):
-        output = nearest(x, codebook)
-    return peak_megabytes() - before - output.nbytes / 1e6
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
-    device = parser.parse_args().device
-    memory = [run_jobs(extra_megabytes, [fused], 1)[0] for fused in (True, False)]
-    print_table("Extra MB for 1M vectors and 16k codewords", ["fused", "torch form"], [memory])
-    print(f"\n{torch.get_num_threads()} threads; faiss on OpenBLAS kernels: {choose_faiss_blas()}")
-    header = ["dim", "codewords", "vectors", "ms", "ms, torch form"]
-    header += ["`VectorQuantize`", "the same, fed in blocks", "faiss"]
-    sizes = itertools.product((4, 32, 128), (16, 1024, 16_384))
-    print_table("Times as fast as each peer", header, (compare(*size, device) for size in sizes))
-
-
-if __name__ == "__main__":
-    main()
+def report(device: str) -> None:
+    header = ["dim", "codewords", "N", "ms", "torch form", "1 vector", "50", "N", "10 N"]
+    rows = (compare(*size, device) for size in itertools.product(_DIMS, _SIZES))
+    title = "nearest: times as fast as " + ("faiss" if device == "cpu" else "flash-kmeans")
+    print_table(title, [*header, "`VectorQuantize`, N", "MB at 10 N"], rows)

@@ -49,7 +49,7 @@ def fit(job: Job) -> Quantizer:
     train, size = gauss_markov(400_000, job.dim, seed=2 * job.seed), 2**job.bits
     if job.kind == "LBG":
         model: Quantizer = CodebookVQ(job.dim, size)
-        return model.fit(train, job.seed, temperature=job.annealed * LBG_TEMPERATURE)
+        return model.fit(train, job.seed, steps=50, temperature=job.annealed * LBG_TEMPERATURE)
     if job.kind == "predictive":
         model = PredictiveNNVQ(job.dim, size, hidden=32, beam=16)
         return model.fit(train, job.seed, steps=STEPS, augment=0, window=32, batch_size=32)

@@ -83,7 +83,7 @@ def memoryless(job: Job, train: Tensor, test: Test) -> Figures:
     if job.method == "faiss ResidualQuantizer":
         snrs = list(map(test.snr, peers.faiss_residual(train, test.vectors, PEER_STAGES)))
     elif job.method == "CodebookVQ":
-        model = CodebookVQ(train.shape[1], 256, stages=PEER_STAGES[-1]).fit(train)
+        model = CodebookVQ(train.shape[1], 256, stages=PEER_STAGES[-1]).fit(train, steps=50)
         codes = [model.encode(test.vectors, beam=32, stages=n) for n in PEER_STAGES]
         snrs = [test.snr(model.decode(some)) for some in codes]
     else:

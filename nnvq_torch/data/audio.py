@@ -1,5 +1,6 @@
 """Audio files, a block at a time."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,8 @@ SUFFIXES = frozenset(
 )
 _BLOCK_VALUES = 1 << 18
 _UNKNOWN_SIZE = 0x7F000000  # programs that write to a pipe claim about this much, or more
+_MP3_START = 1 << 22  # tags with pictures may come first
+_MP3_SLACK = 2304  # two frames' samples, and more than a frame's bytes
 _SAMPLE_BYTES = {"PCM_24": 3, "ALAC_20": 3, "ALAC_24": 3, "PCM_32": 4, "FLOAT": 4, "DOUBLE": 4}
 
 
@@ -53,13 +56,32 @@ class Recording:
             check_values(block, str(self._path), first=self.samples_read)
             self.samples_read += len(block)
             yield block @ mix if mono and self.channels > 1 else block
+        if self._file.format == "MP3":
+            self._check_mp3_ended()
+
+    def _check_mp3_ended(self) -> None:
+        """Without a Xing or Info frame, libsndfile guesses the length, and stops at its guess."""
+        missing = self._file.frames - self.samples_read
+        unread = self._path.stat().st_size - os.lseek(self._file.name, 0, os.SEEK_CUR)
+        with self._path.open("rb") as raw:
+            declared = re.search(b"\0(Xing|Info)\0", raw.read(_MP3_START))
+        if declared and missing > _MP3_SLACK:
+            raise InputError(f"{self._path} is damaged: its last {missing} samples are missing")
+        if not declared and missing == 0 and unread > _MP3_SLACK:
+            raise InputError(
+                f"{self._path} is an MP3 file that does not state its length, so its last "
+                f"{unread} bytes cannot be read: convert it to WAV or FLAC"
+            )
 
 
 @contextmanager
 def open_audio(path: Path) -> Iterator[Recording]:
     """The file, with libsndfile's errors turned into `InputError`."""
     try:
-        with path.open("rb") as raw, soundfile.SoundFile(raw.fileno(), closefd=False) as file:
+        with (
+            path.open("rb", buffering=0) as raw,
+            soundfile.SoundFile(raw.fileno(), closefd=False) as file,
+        ):
             yield Recording(path, file)
     except soundfile.LibsndfileError as error:
         raise InputError(f"{path} is damaged or not audio: {error.error_string}") from None
@@ -74,7 +96,9 @@ def read_audio(path: Path, rate: int | None) -> tuple[NDArray[np.float32], int, 
 
 
 def _check_complete(path: Path, log: str) -> None:
-    """libsndfile reads a WAV or AIFF file that was cut short, and says so only in its log."""
-    sizes = re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", log)
+    """libsndfile reads most files that were cut short, and says so only in its log."""
+    sizes = re.search(r"(?:data|SSND|Data Size|riff|Riff size) +: (\d+) \(should be (\d+)\)", log)
     if sizes and int(sizes[2]) + 1 < int(sizes[1]) < _UNKNOWN_SIZE:
-        raise InputError(f"{path} is damaged: it ends after {sizes[2]} of {sizes[1]} audio bytes")
+        raise InputError(f"{path} is damaged: it ends after {sizes[2]} of {sizes[1]} bytes")
+    if "lacks an end-of-stream" in log or "to be a truncated file" in log:
+        raise InputError(f"{path} is damaged: it ends too soon")

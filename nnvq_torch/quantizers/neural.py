@@ -169,7 +169,6 @@ class NeuralQuantizer(AdaptiveQuantizer):
             state_size=self.state_size,
             validate=lambda: score(self, held_out, encode).snr_db,
             is_sound=lambda: not self.state_size or recovers(self, held_out),
-            score_name="validation_snr_db",
         )
         return [decoder]
 

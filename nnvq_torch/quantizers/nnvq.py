@@ -205,7 +205,6 @@ class NNVQ(NeuralQuantizer):
             objective=self._encoder_objective,
             state_size=2 * self.state_size,
             validate=validate,
-            is_sound=lambda: True,
             score_name="encoder_validation_snr_db",
             prepare=self._align_codebook,
         )

@@ -40,8 +40,9 @@ class Phase:
     objective: Callable[[Batch, Tensor, torch.Generator], Outcome]  # of a batch and its state
     state_size: int
     validate: Callable[[], float]  # the best-scoring weights are kept
-    is_sound: Callable[[], bool]  # weights that fail this are kept only if there are no others
-    score_name: str
+    # Weights that fail this are kept only if there are no others.
+    is_sound: Callable[[], bool] = lambda: True
+    score_name: str = "validation_snr_db"
     prepare: Callable[[], None] | None = None  # runs once, before the first step
 
 

@@ -105,16 +105,7 @@ def train_loop(
         p for name, p in celp.named_parameters() if ".cell." not in name and ".head." not in name
     ]
     network = [p for p in celp.parameters() if not any(p is table for table in tables)]
-    phase = Phase(
-        steps,
-        network,
-        tables,
-        objective,
-        celp.state_size,
-        validate,
-        lambda: True,
-        "validation_snr_db",
-    )
+    phase = Phase(steps, network, tables, objective, celp.state_size, validate)
     streams = examples.streams(_LOOP_ROWS, _LOOP_WINDOW, fitting.seed)
     with torch.enable_grad():
         Trainer(owner, [phase], streams, _LOOP_RATE, 0.0, fitting).run()
@@ -159,16 +150,7 @@ def train_postfilter(
         with torch.no_grad():
             return _decibels(loss_of(examples.values[: examples.held_out]).log())
 
-    phase = Phase(
-        steps,
-        list(postfilter.parameters()),
-        [],
-        objective,
-        0,
-        validate,
-        lambda: True,
-        "validation_snr_db",
-    )
+    phase = Phase(steps, list(postfilter.parameters()), [], objective, 0, validate)
     streams = examples.streams(_POST_ROWS, _POST_WINDOW, fitting.seed)
     with torch.enable_grad():
         Trainer(owner, [phase], streams, _POST_RATE, 0.0, fitting).run()

@@ -107,3 +107,24 @@ def test_files_must_agree_on_the_dimension(tmp_path):
     np.save(tmp_path / "b.npy", ROWS[:, :2])
     with pytest.raises(ValueError, match=r"b\.npy gives vectors of dimension 2, but 3"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("suffix", "aiff au caf w64 rf64 ogg mp3 voc".split())
+def test_audio_that_was_cut_short_is_refused(tmp_path, suffix):
+    path = tmp_path / f"a.{suffix}"
+    soundfile.write(path, np.random.default_rng(0).uniform(-0.5, 0.5, 80_000), 16000)
+    assert len(read(path)[0]) == 80_000
+    _cut(path)
+    with pytest.raises(ValueError, match="damaged"):
+        read(path)
+
+
+def test_an_mp3_file_is_never_read_in_part(tmp_path):
+    loud_then_silent = np.pad(np.random.default_rng(0).uniform(-0.5, 0.5, 8000), (0, 400_000))
+    soundfile.write(
+        tmp_path / "a.mp3", loud_then_silent, 16000, bitrate_mode="VARIABLE", compression_level=0.5
+    )
+    content = (tmp_path / "a.mp3").read_bytes()
+    (tmp_path / "a.mp3").write_bytes(content[content.index(content[:2], 100) :])  # no Xing frame
+    with pytest.raises(ValueError, match="does not state its length"):
+        read(tmp_path / "a.mp3")

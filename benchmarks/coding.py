@@ -1,0 +1,141 @@
+"""Each way to code with each quantizer, beside the fastest peer that is as accurate."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from benchmarks import peers
+from benchmarks.common import best_seconds, extra_megabytes, milliseconds, print_table
+from benchmarks.datasets import mel_frames
+from nnvq_torch import (
+    NNVQ,
+    BinaryTreeVQ,
+    CodebookVQ,
+    GeneticTreeVQ,
+    PredictiveNNVQ,
+    Quantizer,
+    compress,
+    decompress,
+    snr_db,
+)
+
+DIM = 24
+_LENGTHS = (1, 300, 30_000, 300_000)
+_LONGEST_STREAM = 30_000  # of one sequence through a recurrent model
+_ROW = 300  # frames of each sequence in a batch
+
+
+class Peer(NamedTuple):
+    """`prepare` turns frames into the peer's own kind of input."""
+
+    snr: float
+    prepare: Callable[[Tensor], Any]
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+
+
+def rivals(train: Tensor, test: Tensor, device: str) -> list[Peer]:
+    """Residual quantizers of 1 to 4 stages: `ResidualVQ`, and on a CPU faiss at two beams."""
+    import faiss
+
+    found = []
+
+    def add(*functions: Callable[[Any], Any]) -> None:
+        prepare, encode, decode = functions
+        output = torch.as_tensor(decode(encode(prepare(test)))).reshape(test.shape)
+        found.append(Peer(snr_db(test, output), *functions))
+
+    for layer in peers.trained_residual_vqs(train, [1, 2, 3, 4]):
+        layer.to(device)
+        add(
+            lambda x: x[None].to(device).split(4096 if device == "cpu" else 1 << 20, 1),
+            lambda blocks, layer=layer: torch.cat([layer(block)[1] for block in blocks], 1),
+            layer.get_output_from_indices,
+        )
+    longest = faiss.ResidualQuantizer(DIM, 4, 8)
+    longest.train(train[::3].contiguous().numpy())
+    for stages, beam in [(1, 1), *((n, beam) for n in (2, 3, 4) for beam in (1, 5))] * (
+        device == "cpu"
+    ):
+        quantizer = faiss.ResidualQuantizer(DIM, stages, 8)
+        quantizer.initialize_from(longest)
+        quantizer.max_beam_size = beam
+        add(Tensor.numpy, quantizer.compute_codes, quantizer.decode)
+    if device == "cpu":
+        words = faiss.vector_to_array(longest.codebooks).reshape(4, 256, DIM)[0]
+        index = faiss.IndexFlatL2(DIM)
+        index.add(words)
+        add(Tensor.numpy, lambda x: index.search(x, 1)[1][:, 0], lambda codes: words.take(codes, 0))
+    return found
+
+
+def peer_seconds(candidates: list[Peer], x: Tensor) -> tuple[float, float]:
+    """The best times to encode and to decode."""
+    times = []
+    for peer in candidates:
+        given = peer.prepare(x)
+        codes = peer.encode(given)
+        works = functools.partial(peer.encode, given), functools.partial(peer.decode, codes)
+        times.append([best_seconds(work, 2, 1) for work in works])
+    return min(time[0] for time in times), min(time[1] for time in times)
+
+
+def model_rows(
+    name: str, model: Quantizer, frames: Tensor, others: list[Peer]
+) -> list[list[object]]:
+    sample = frames[:_LONGEST_STREAM].to(model.like).view(-1, _ROW, DIM)
+    snr = snr_db(sample, model.decode(model.encode(sample)))
+    adequate = [peer for peer in others if peer.snr >= min(snr - 0.2, max(p.snr for p in others))]
+    candidates = [peer for peer in adequate if peer.snr < min(p.snr for p in adequate) + 2]
+    table: dict[str, list[object]] = {}
+    for length in _LENGTHS:
+        x = frames[:length].to(model.like)
+        batch = x.view(-1, min(length, _ROW), DIM)
+        codes, data, (encoding, decoding) = (
+            model.encode(batch),
+            compress(model, x),
+            peer_seconds(candidates, x.cpu()),
+        )
+        partial = functools.partial
+        works = {
+            "`encode`, a batch": (partial(model.encode, batch), encoding),
+            "`encode_chunk`, one stream": (partial(model.encode_chunk, x), encoding),
+            "`decode`, one stream": (partial(model.decode, codes.flatten(0, 1)), decoding),
+            "`compress`": (partial(compress, model, x), encoding),
+            "`decompress`": (partial(decompress, model, data), decoding),
+        }
+        for operation, (work, theirs) in works.items():
+            row = table.setdefault(operation, [f"{name}, {snr:.1f} dB" * (not table), operation])
+            if "stream" in operation and model.state_size and length > _LONGEST_STREAM:
+                row += ["", ""]
+                continue
+            ours = best_seconds(work, 3, 1)
+            row.append(f"{milliseconds(ours)} ({theirs / ours:.2g}x)")
+            row += [extra_megabytes(work)] if length == _LENGTHS[-1] else []
+    return list(table.values())
+
+
+@torch.no_grad()
+def report(folder: Path, device: str) -> None:
+    train, test = (mel_frames(folder, split, DIM) for split in ("train", "test"))
+    train, test = train - train.mean(0), (test - train.mean(0)).repeat(6, 1)
+    others = rivals(train, test[:_LONGEST_STREAM], device)
+    models = {
+        "`CodebookVQ`, 1 stage": (CodebookVQ(DIM, 256), {}),
+        "`CodebookVQ`, 3 stages": (CodebookVQ(DIM, 256, stages=3), {}),
+        "`GeneticTreeVQ`": (GeneticTreeVQ(DIM, max_leaves=2000), {}),
+        "`BinaryTreeVQ`": (BinaryTreeVQ(DIM, max_leaves=2000), {}),
+        "`PredictiveNNVQ`": (PredictiveNNVQ(DIM, 256), {"steps": 500}),
+        "`NNVQ`": (NNVQ(DIM, 64), {"steps": 300}),
+    }
+    rows = (
+        row
+        for name, (model, settings) in models.items()
+        for row in model_rows(name, model.to(device).fit(train, **settings), test, others)
+    )
+    header = ["model", "operation", *(f"{length:,}" for length in _LENGTHS), "MB"]
+    print_table("ms for so many vectors (times as fast as the peer)", header, rows)
