@@ -33,8 +33,9 @@ def test_every_public_name_is_there_and_documented():
     assert all(getattr(nnvq_torch, name).__doc__ for name in nnvq_torch.__all__)
 
 
-def test_the_wheel_carries_the_configs(tmp_path):
+def test_the_wheel_carries_the_configs_and_the_speech_models(tmp_path):
     python("-m", "hatchling", "build", "--target=wheel", f"--directory={tmp_path}")
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     code = "from nnvq_torch.experiment.config import *; print(shipped_configs()['gauss_markov'])"
     assert python("-c", code, cwd=tmp_path / "site").startswith(str(tmp_path.resolve()))
+    assert len(list((tmp_path / "site").rglob("speech-*.safetensors"))) == 3

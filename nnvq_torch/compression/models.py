@@ -48,7 +48,7 @@ def matching_model(model: Model | None, wanted: bytes) -> Model:
     if model is None:
         if name is None:
             raise InputError(
-                f"it needs the model that compressed it, with fingerprint {wanted.hex()}"
+                f"it needs the model that compressed it (--model), of fingerprint {wanted.hex()}"
             )
         return check_model(load(shipped.path(name)))
     if (found := fingerprint(check_model(model))) != wanted:

@@ -47,13 +47,8 @@ def compress_file(
     framing, speech = check_model(model).framing, isinstance(model, SpeechCodec)
     kinds: list[Collection[str]] = [audio.SUFFIXES, {".npy"} | table.SUFFIXES]
     kinds = kinds[:1] if speech else kinds if framing.sample_rate else kinds[::-1]
-    files, skipped = list_files(
-        source,
-        kinds,
-        "audio; for other data, name a model with --model"
-        if speech
-        else ".npy, .csv, .tsv or audio files",
-    )
+    wanted = "audio (other data needs --model)" if speech else ".npy, .csv, .tsv or audio files"
+    files, skipped = list_files(source, kinds, wanted)
 
     def convert(file: Path, output: Path, _: str, report: Progress) -> tuple[Header, list[str]]:
         with (
@@ -62,10 +57,9 @@ def compress_file(
             output.open("wb") as written,
         ):
             header = write_compressed(model, opened, spool, written, beam, report)
-        kept = len(header.kept_columns)
-        return header, opened.notes + [f"with {kept} other column(s) stored as they are"] * bool(
-            kept
-        )
+        if kept := len(header.kept_columns):
+            opened.notes.append(f"with {kept} other column(s) stored as they are")
+        return header, opened.notes
 
     outputs = [_inside(source, file, target, file.name + SUFFIX) or target for file in files]
     return _run(convert, source, target, files, outputs, skipped, force, progress)
@@ -108,9 +102,8 @@ def decompress_file(
         note = "written as log-mel features, which cannot be turned back into audio"
         return reader.header, [note] * (reader.header.kind == Kind.FEATURES)
 
-    return _run(convert, source, target, files, outputs, skipped, force, progress)._replace(
-        compressed=False
-    )
+    report = _run(convert, source, target, files, outputs, skipped, force, progress)
+    return report._replace(compressed=False)
 
 
 def _inside(source: Path, file: Path, target: Path, name: str) -> Path | None:

@@ -10,7 +10,7 @@ import soundfile
 from nnvq_torch.compression.reading import Rows
 from nnvq_torch.data import table
 from nnvq_torch.entropy.header import Header, Kind
-from nnvq_torch.errors import InputError
+from nnvq_torch.errors import DamagedError, InputError
 
 _LOSSLESS_AUDIO = {
     ".wav": "WAV",
@@ -59,7 +59,10 @@ def write_rows(
     elif suffix in _AUDIO:
         _write_audio(path, _AUDIO[suffix], header, shape, rows)
     else:
-        _write_table(path, "\t" if suffix == ".tsv" else ",", header, rows)
+        try:
+            _write_table(path, "\t" if suffix == ".tsv" else ",", header, rows)
+        except UnicodeEncodeError:
+            raise DamagedError("it holds text that no file can have held") from None
 
 
 def _write_npy(path: Path, header: Header, shape: tuple[int, ...], rows: Iterator[Rows]) -> None:
@@ -94,23 +97,16 @@ def _write_audio(
 
 def _write_table(path: Path, delimiter: str, header: Header, rows: Iterator[Rows]) -> None:
     step = max(1, _CELLS_AT_ONCE // header.width)
-    with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
+    places = np.argsort(header.order + header.kept_columns if header.order else range(header.width))
+    with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
         writer = csv.writer(file, delimiter=delimiter)
         if header.names:
             writer.writerow(map(_as_text, header.names))
         for values, kept in rows:
-            digits = "%.17g" if values.itemsize == 8 else "%.9g"
             for first in range(0, len(values), step):
                 span = slice(first, first + step)
-                columns = [
-                    [digits % value for value in column] for column in values[span].T.tolist()
-                ]
+                columns = values[span].T.astype(str).tolist()  # the shortest text that is exact
                 columns += [list(map(_as_text, column)) for column in kept[span].T.tolist()]
-                places = (
-                    np.argsort(header.order + header.kept_columns)
-                    if header.order
-                    else range(header.width)
-                )
                 writer.writerows(zip(*(columns[place] for place in places), strict=True))
 
 

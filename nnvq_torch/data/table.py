@@ -111,7 +111,7 @@ class Table:
 @contextlib.contextmanager
 def open_table(path: Path, framing: Framing) -> Iterator[Table]:
     """The table in `path`. Errors in the block name the file."""
-    with about(path), path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+    with about(path), path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
         try:
             yield Table(file, framing)
         except csv.Error as error:

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -121,6 +122,13 @@ def test_other_columns_come_back_as_they_were(capsys):
     ]
     assert snr_db(ROWS, np.array([[row[3], row[1]] for row in back], float)) > 10
     assert "column of text" in refusal(capsys, "decompress", "x.nnvq", "y.npy")
+
+
+def test_text_in_another_encoding_keeps_its_bytes():
+    saved(group=2, columns=[1, 2])
+    Path("x.csv").write_bytes("lieu,°C,b\nZürich,1,2\nGenève,3,4\n".encode("cp1252"))
+    round_trip("x.csv", "y.csv")
+    assert re.match("lieu,°C,b\nZürich,.*\nGenève,", Path("y.csv").read_text("cp1252"))
 
 
 def test_an_arrays_other_columns_lose_nothing():
