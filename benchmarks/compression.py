@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import datasets
-from benchmarks.common import best_seconds, print_table, run_command
+from benchmarks.common import best_seconds, milliseconds, print_table, run_command
 from nnvq_torch import (
     NNVQ,
     CodebookVQ,
@@ -26,10 +26,11 @@ from nnvq_torch import (
     save,
     snr_db,
 )
+from nnvq_torch.compression import sources
 
 
 def container_share(model: Quantizer, x: Tensor) -> float:
-    """The share of `compress` that is spent outside the model's search."""
+    """The share of `compress` that is spent on neither the search nor checking the input."""
     seconds = []
 
     def timed(function: Any) -> Any:
@@ -45,8 +46,9 @@ def container_share(model: Quantizer, x: Tensor) -> float:
     with (
         mock.patch.object(model, "encode", timed(model.encode)),
         mock.patch.object(model, "decode", timed(model.decode)),
+        mock.patch.object(sources, "check_values", timed(sources.check_values)),
     ):
-        for _ in range(3):
+        for _ in range(5):
             seconds.clear()
             timed(compress)(model, x)
             shares.append(1 - sum(seconds[:-1]) / seconds[-1])
@@ -59,7 +61,7 @@ def file_row(name: str, model: Quantizer, x: Tensor) -> list[object]:
     times = best_seconds(lambda: compress(model, x)), best_seconds(lambda: decompress(model, data))
     rates = f"{model.bits_per_vector(codes):.3f}", f"{8 * len(data) / len(x):.3f}"
     share = f"{container_share(model, x):.0%}"
-    return [name, *rates, f"{cost:.3f}", *(f"{1000 * t:.0f}" for t in times), share]
+    return [name, *rates, f"{cost:.3f}", *(milliseconds(t) for t in times), share]
 
 
 def file_rows(folder: Path, source: PredictiveNNVQ) -> list[list[object]]:

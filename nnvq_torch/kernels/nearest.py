@@ -107,9 +107,9 @@ def nearest_in_torch(x: Tensor, codebook: Tensor) -> Tensor:
             best, winner = scores.min(1)
             gap = scores.scatter_(1, winner[:, None], torch.inf).amin(1) - best
             indices[start : start + step] = winner
-            certain[start : start + step] = (
-                gap > _rounding(x) * (5 * block.square().sum(1) + best) + _UNDERFLOW
-            )
+            size = 5 * block.square().sum(1) + best
+            fits = size < torch.finfo(x.dtype).max / 256  # or a rival's terms may have overflowed
+            certain[start : start + step] = fits & (gap > _rounding(x) * size + _UNDERFLOW)
     close_calls = (~certain).nonzero()[:, 0]
     for start in range(0, len(close_calls), step):
         rows = close_calls[start : start + step]

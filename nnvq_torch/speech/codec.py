@@ -25,6 +25,7 @@ from nnvq_torch.speech.training import Examples, relative_error, train_loop, tra
 
 CODE_BITS = 8
 _TILT = 0.3  # of the weighting, toward low frequencies: the post-filter can make up the high ones
+_SUBFRAMES_AT_ONCE = 32
 _LAG_WEIGHTING = 0.7
 # Bits follow the log power from 100 Hz to 1 kHz, and its rise: later frames copy from an onset.
 _LOW_BANDS, _RISE_WEIGHT = slice(1, 8), 0.8
@@ -119,9 +120,7 @@ class SpeechCodec(SpeechModel):
         with self._full_precision():
             level, x = normalise(x)
             codes, mode, residual, estimates, side = self._prepare(x, bits, beam)
-            found = self.celp.search(residual, estimates, side, beam)
-        parts = found.pitch.lag, found.pitch.code, found.choice.gain, found.choice.codes
-        return SpeechCodes(level, codes, mode, *(part.transpose(0, 1) for part in parts))
+            return SpeechCodes(level, codes, mode, *self._search(residual, estimates, side, beam))
 
     @torch.no_grad()
     def decode(self, codes: SpeechCodes) -> Tensor:
@@ -156,6 +155,16 @@ class SpeechCodec(SpeechModel):
         filters, side = self._side(envelopes, mode)
         estimates = in_batches(_estimates, filters, x)
         return Prepared(codes, mode, lpc.residual(filters, x), estimates, side)
+
+    def _search(self, residual: Tensor, estimates: Tensor, side: Side, beam: int) -> list[Tensor]:
+        """Lags, taps, gains and codes. A span at a time, as the loop also records its signals."""
+        spans, state = [], None
+        inputs = (part.split(_SUBFRAMES_AT_ONCE, 1) for part in (residual, estimates, *side))
+        for wanted, near, *known in zip(*inputs, strict=True):
+            found = self.celp.search(wanted, near, Side(*known), beam, state)
+            spans.append((found.pitch.lag, found.pitch.code, found.choice.gain, found.choice.codes))
+            state = found.state
+        return [torch.cat(parts).transpose(0, 1) for parts in zip(*spans, strict=True)]
 
     def _side(self, envelopes: Tensor, mode: Tensor) -> tuple[Tensor, Side]:
         filters, log_size = envelope.predictors(envelopes)

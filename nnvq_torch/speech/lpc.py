@@ -80,10 +80,10 @@ def with_ringing(filters: Tensor, x: Tensor, past: Tensor) -> Tensor:
 def synthesise(filters: Tensor, excitation: Tensor) -> Tensor:
     """Undo `residual`: `[rows, T, subframe]` through 1 / A(z), as `[rows, samples]`."""
     responses = impulse_response(filters, excitation.shape[-1])
-    output = [torch.zeros_like(excitation[:, 0])]
-    for now, x, response in zip(
-        *(t.unbind(1) for t in (filters, excitation, responses)), strict=True
-    ):
-        x = with_ringing(now, x, output[-1])
-        output.append((x[:, None] @ convolution_matrix(response))[:, 0])
-    return torch.cat(output[1:], 1)
+    # Written in place: small results kept between large temporaries would fragment the heap.
+    output, past = excitation.new_empty(excitation.shape), torch.zeros_like(excitation[:, 0])
+    for time in range(excitation.shape[1]):
+        x = with_ringing(filters[:, time], excitation[:, time], past)
+        output[:, time] = (x[:, None] @ convolution_matrix(responses[:, time]))[:, 0]
+        past = output[:, time]
+    return output.flatten(1)

@@ -16,7 +16,7 @@ def plain_nearest(x, codebook):
     dim=st.integers(1, 70),
     size=st.integers(1, 70),
     offset=st.sampled_from([0.0, 1e3, -1e5]),
-    scale=st.sampled_from([1e-25, 1e-3, 1.0, 1e4, 1e25]),
+    scale=st.sampled_from([1e-25, 1e-3, 1.0, 1e4, 1e19, 1e25]),
     gap=st.sampled_from([0.0, 1e4]),
     seed=st.integers(0, 1000),
 )
@@ -43,6 +43,15 @@ def test_calls_too_close_for_int16_are_exact(dim, size, closeness, spiked):
     x[0], x[1] = 0, 1e15
     assert torch.equal(nearest(x[2:], codebook), plain_nearest(x[2:], codebook))
     assert nearest(x, codebook)[0] == plain_nearest(x, codebook)[0]
+
+
+@given(st.integers(1, 9), st.integers(2048, 2200), st.sampled_from([1e-25, 1.0, 1e19, 1e25]))
+def test_many_short_codewords_are_exact(dim, size, scale):
+    torch.manual_seed(size)
+    x, codebook = ((torch.randn(n, dim) * 9).round() * scale / 9 for n in (50, size))
+    expected = (x.double()[:, None] - codebook).square().sum(-1)
+    found = expected.gather(1, nearest(x, codebook)[:, None])[:, 0]
+    torch.testing.assert_close(found, expected.amin(1), rtol=1e-12, atol=0)
 
 
 def test_the_lowest_index_wins_a_tie(device):

@@ -35,8 +35,10 @@ from nnvq_torch.kernels.fused.tiles import ROWS, WORDS, add_tile, aligned, trans
 
 _GROUP = 32  # codewords whose best score is kept, so that a close call rechecks few
 _FEW_ROWS = 4  # up to here, preparing the codebook costs more than comparing directly
+_SHORT_DIM, _MANY_WORDS = 8, 2048
 _PAIRED_DIM, _PAIRED_SIZE = 24, 48  # from here, int16 repays converting the input
 _LENGTH = 32_700.0  # of a vector in int16, so that no sum of products can overflow
+_OVERFLOW = 1e36  # past this, a rival's terms may not have fitted in float32
 _NORMS = (1e-24, 1e24)  # squared lengths for which its scale is safe in float32
 
 
@@ -148,6 +150,18 @@ def _rank_word(rankings: Any, weights: Any, sums: Any, units: Any, norms: Floats
 
 
 @inlined
+def _least(least: Any, sums: Any) -> Any:
+    left, right = least
+    return if_less(sums[0], left, sums[0], left), if_less(sums[1], right, sums[1], right)
+
+
+@inlined
+def _by_group(weights: Any) -> bool:
+    """Whether ranking each of so many short codewords would cost more than their products."""
+    return weights.shape[1] <= _SHORT_DIM and len(weights) >= _MANY_WORDS
+
+
+@inlined
 def _start_word(weights: Any, norms: Floats, word: int) -> Any:
     start = first_sum(weights, load_one(norms, word))
     return start, start
@@ -157,21 +171,28 @@ def _start_word(weights: Any, norms: Floats, word: int) -> Any:
 def _rank_tile(columns: Floats, weights: Any, norms: Floats, out: Floats, groups: Floats) -> None:
     """Write each column's best score, second-best score and winner, and each group's best score.
 
-    The last row of `out` gives the unit of each column's integer sums.
+    The last row of `out` gives the unit of each column's integer sums. If `_by_group`, groups are
+    ranked in place of codewords.
     """
     units = load(out, 3 * ROWS), load(out, 3 * ROWS + LANES)
+    by_group = _by_group(weights)
     left = right = nothing = (splat(np.inf), splat(np.inf), splat(0))
     for group in range(len(groups)):
-        both = nothing, nothing
+        both, least = (nothing, nothing), (nothing[0], nothing[0])
         for word in range(group * _GROUP, min(group * _GROUP + _GROUP, len(weights)), WORDS):
             s0, s1 = _start_word(weights, norms, word), _start_word(weights, norms, word + 1)
             s2, s3 = _start_word(weights, norms, word + 2), _start_word(weights, norms, word + 3)
             words = word, word + 1, word + 2, word + 3
             s0, s1, s2, s3 = add_tile((s0, s1, s2, s3), columns, weights, words)
+            if by_group:
+                least = _least(least, _least(_least(s0, s1), _least(s2, s3)))
+                continue
             both = _rank_word(both, weights, s0, units, norms, word)
             both = _rank_word(both, weights, s1, units, norms, word + 1)
             both = _rank_word(both, weights, s2, units, norms, word + 2)
             both = _rank_word(both, weights, s3, units, norms, word + 3)
+        if by_group:
+            both = (least[0], nothing[0], splat(group)), (least[1], nothing[0], splat(group))
         store(groups, group * ROWS, both[0][0])
         store(groups, group * ROWS + LANES, both[1][0])
         left, right = _merge(left, both[0]), _merge(right, both[1])
@@ -242,13 +263,17 @@ def _search(
         for row in range(len(rows)):
             best, winner, least = ranked[0, row], np.int64(ranked[2, row]), np.inf
             doubt = coarseness * ranked[3, row]
-            limit = best + doubt + rounding * (5 * lengths[row] + best + doubt) + floor
+            size = 5 * lengths[row] + best + doubt
+            limit = best + doubt + rounding * size + floor if size < _OVERFLOW else np.inf
             if not ranked[1, row] > limit > -np.inf:
                 winner = np.int64(-1)
                 for group in range(len(groups)):
                     if not groups[group, row] > limit > -np.inf:
-                        words = group * _GROUP, group * _GROUP + _GROUP
+                        words: Any = group * _GROUP, group * _GROUP + _GROUP
                         winner, least = compare_exactly(rows[row], codebook, *words, winner, least)
+            elif _by_group(weights):
+                words = winner * _GROUP, winner * _GROUP + _GROUP
+                winner, least = compare_exactly(rows[row], codebook, *words, winner, least)
             indices[first + row] = winner
 
 
