@@ -9,7 +9,7 @@ from torch import Tensor
 from nnvq_torch import CodebookVQ
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.kernels.paths import Extensions, StageSearch, follow
-from nnvq_torch.quantizers.search import beam_search
+from nnvq_torch.quantizers.search import State, beam_search
 
 _ROUNDS = 5
 _STAGE_BEAM = 4  # as PredictiveNNVQ
@@ -27,14 +27,14 @@ class LinearPredictiveVQ:
         """Encode and decode `[rows, T, dim]`, looking 32 frames ahead if `beam` is above one."""
         extend = StageSearch(self.codebooks)
 
-        def step(frame: Tensor, state: Tensor, cost: Tensor) -> tuple[Extensions, Tensor]:
-            target = frame - state @ self.matrix
-            paths = extend(target, torch.ones_like(target), cost, beam * _STAGE_BEAM)
-            paths = Extensions(*(part[:, :beam] for part in paths))
-            return paths, self._advance(follow(state, paths.parent), paths.codes)
+        def step(frame: Tensor, state: State, cost: Tensor) -> tuple[Extensions, State]:
+            past = state[0].unflatten(0, cost.shape)
+            target = frame - past @ self.matrix
+            paths = extend(target, torch.ones_like(target), cost, beam * _STAGE_BEAM, kept=beam)
+            return paths, [self._advance(follow(past, paths.parent), paths.codes).flatten(0, 1)]
 
         state = x.new_zeros(len(x), len(self.matrix))
-        codes, _ = beam_search(step, x - self.mean, mask, state, 32)
+        codes, _ = beam_search(step, x - self.mean, mask, [state], 32)
         states = [state := self._advance(state, frame) for frame in codes.unbind(1)]
         return torch.stack(states, 1)[..., : x.shape[2]] + self.mean
 

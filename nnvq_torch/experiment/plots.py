@@ -64,7 +64,7 @@ def _reconstruction(x: Tensor, x_hat: Tensor) -> Figure:
         error: dict[str, Any] = {"vmin": -span, "vmax": span, "cmap": "RdBu"}
         panels = ("input", x, signal), ("decoded", x_hat, signal), ("error", x_hat - x, error)
         for axis, (name, values, colours) in zip(axes, panels, strict=True):
-            figure.colorbar(axis.imshow(values.T, aspect="auto", origin="lower", **colours))
+            figure.colorbar(axis.imshow(values.T.numpy(), aspect="auto", origin="lower", **colours))
             axis.set_ylabel(name)
     axes[-1].set_xlabel("time")
     return figure
@@ -76,7 +76,9 @@ def _codebook(words: Tensor) -> Figure:
     points = torch.nn.functional.pad(centred @ axes_of_spread[:2].T, (0, 1))
     figure = Figure(figsize=(9, 4), layout="constrained")
     image, scatter = figure.subplots(1, 2)
-    figure.colorbar(image.imshow(words[points[:, 0].argsort()].T, aspect="auto", origin="lower"))
+    figure.colorbar(
+        image.imshow(words[points[:, 0].argsort()].T.numpy(), aspect="auto", origin="lower")
+    )
     image.set(xlabel="codeword, along the first principal axis", ylabel="dimension")
     scatter.scatter(points[:, 0], points[:, 1], s=12)
     scatter.set(xlabel="first principal axis", ylabel="second principal axis")
