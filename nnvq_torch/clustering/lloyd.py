@@ -12,7 +12,8 @@ _GROWTH_STEPS = 2  # Lloyd steps between splits
 _GROWTH_VECTORS = 32  # vectors a codeword that those steps look at
 _BATCH_VECTORS = 32  # the same, in a step of `settle`
 _SETTLING_STEPS, _SETTLING_PASSES = 96, 8  # it ends after either
-_FIRST_RATE = 1.7  # times the move of a Lloyd step
+_FIRST_RATE = 2.0  # times the move of a Lloyd step
+_INERTIA = 16  # in vectors: a rare cell must not leap after the one or two that a batch gives it
 _MAX_REFILLS = 50
 _TOLERANCE = 1e-4  # relative gain below which Lloyd steps have converged
 
@@ -67,7 +68,8 @@ def settle(x: Tensor, codebook: Tensor) -> Tensor:
     steps = min(_SETTLING_STEPS, _SETTLING_PASSES * len(batches))
     for step in range(steps):
         cells = Cells.of(batches[step % len(batches)], codebook)
-        codebook = codebook.lerp(cells.centroids(), _FIRST_RATE * (1 - step / steps) ** 1.5)
+        rate = _FIRST_RATE * (1 - step / steps) ** 1.5
+        codebook = codebook.addcdiv(cells.pull, cells.counts[:, None] + _INERTIA, value=rate)
     return codebook
 
 

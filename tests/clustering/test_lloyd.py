@@ -45,3 +45,10 @@ def test_scarce_data_does_not_fit_its_noise(monkeypatch):
     shrunk = test_snr()
     monkeypatch.setattr("nnvq_torch.clustering.residual._SHRINK_STEPS", 0)
     assert shrunk > test_snr() + 0.1
+
+
+def test_settling_does_not_scatter_the_rare_cells_of_heavy_tails():
+    x = torch.randn(60_000, 8) * (0.7 * torch.randn(60_000, 1)).exp()
+    quick = lbg(x, 128, generator(0), steps=1)
+    converged = lloyd(x, x[:128].clone(), 40)
+    assert Cells.of(x, quick).distortion < 1.03 * Cells.of(x, converged).distortion
