@@ -26,11 +26,10 @@ from nnvq_torch import (
     save,
     snr_db,
 )
-from nnvq_torch.compression import sources
 
 
 def container_share(model: Quantizer, x: Tensor) -> float:
-    """The share of `compress` that is spent on neither the search nor checking the input."""
+    """The share of `compress` that is spent outside the model's search."""
     seconds = []
 
     def timed(function: Any) -> Any:
@@ -46,7 +45,6 @@ def container_share(model: Quantizer, x: Tensor) -> float:
     with (
         mock.patch.object(model, "encode", timed(model.encode)),
         mock.patch.object(model, "decode", timed(model.decode)),
-        mock.patch.object(sources, "check_values", timed(sources.check_values)),
     ):
         for _ in range(5):
             seconds.clear()
