@@ -8,8 +8,8 @@ from torch import Tensor
 
 from nnvq_torch import CodebookVQ
 from nnvq_torch.data.sequences import Sequences
-from nnvq_torch.kernels.paths import Extensions, StageSearch, follow
-from nnvq_torch.quantizers.search import State, beam_search
+from nnvq_torch.kernels.beam import Extensions, State, beam_search, follow
+from nnvq_torch.kernels.stage_search import extend_paths
 
 _ROUNDS = 5
 _STAGE_BEAM = 4  # as PredictiveNNVQ
@@ -25,12 +25,11 @@ class LinearPredictiveVQ:
 
     def reconstruct(self, x: Tensor, mask: Tensor, beam: int) -> Tensor:
         """Encode and decode `[rows, T, dim]`, looking 32 frames ahead if `beam` is above one."""
-        extend = StageSearch(self.codebooks)
 
         def step(frame: Tensor, state: State, cost: Tensor) -> tuple[Extensions, State]:
             past = state[0].unflatten(0, cost.shape)
             target = frame - past @ self.matrix
-            paths = extend(target, torch.ones_like(target), cost, beam * _STAGE_BEAM, kept=beam)
+            paths = Extensions(*extend_paths(target, None, cost, self.codebooks, beam * _STAGE_BEAM, beam, None))
             return paths, [self._advance(follow(past, paths.parent), paths.codes).flatten(0, 1)]
 
         state = x.new_zeros(len(x), len(self.matrix))

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from nnvq_torch.errors import InputError
     from nnvq_torch.experiment.callbacks import ProgressBar, TensorBoard
     from nnvq_torch.export import export_onnx
+    from nnvq_torch.kernels.forms import torch_kernels
     from nnvq_torch.kernels.nearest import nearest
     from nnvq_torch.metrics import code_usage, snr_db
     from nnvq_torch.optim.annealed import AnnealedOptimizer
@@ -51,6 +52,7 @@ __all__ = [
     "read_sequences",
     "save",
     "snr_db",
+    "torch_kernels",
 ]
 
 # Names load on first use, so that the command line answers without importing torch.
@@ -64,6 +66,7 @@ _MODULES = {
     "errors": ("InputError",),
     "experiment.callbacks": ("ProgressBar", "TensorBoard"),
     "export": ("export_onnx",),
+    "kernels.forms": ("torch_kernels",),
     "kernels.nearest": ("nearest",),
     "metrics": ("code_usage", "snr_db"),
     "optim.annealed": ("AnnealedOptimizer",),

@@ -35,7 +35,7 @@ def export_onnx(
     """
     model = copy.deepcopy(model).cpu().float().eval().freeze()
     model.prepare_export()
-    x = torch.zeros(2, check_int("frames", frames, 1, 1024), model.dim)
+    x = torch.zeros(2, check_int("frames", frames, 1, 1024), model.dim, device="cpu")
     codes, state = model.encode_chunk(x)
     paths = Path(folder, "encode.onnx"), Path(folder, "decode.onnx")
     steps = ("encode_chunk", x, "x", "codes"), ("decode_chunk", codes, "codes", "x_hat")

@@ -1,6 +1,13 @@
+import os
+
 import hypothesis
 import pytest
 import torch
+
+from nnvq_torch import torch_kernels
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this as each kernel is defined
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None
@@ -9,12 +16,17 @@ hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)  # the tests are small; those about threads ask for more
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no CUDA GPU")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return torch.device(request.param)
 
@@ -27,5 +39,6 @@ def two_threads():
 
 
 @pytest.fixture
-def without_numba(monkeypatch):
-    monkeypatch.setattr("nnvq_torch.kernels.fused.installed", lambda: False)
+def without_kernels():
+    with torch_kernels():
+        yield

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from nnvq_torch.kernels.cells import Cells, cell_sums
+from nnvq_torch.clustering.cells import Cells
+from nnvq_torch.kernels.cells import cell_sums
 from nnvq_torch.optim.annealed import cooled
 
 _GROWTH_STEPS = 2  # Lloyd steps between splits
@@ -112,7 +113,7 @@ def anneal(
     annealed = codebook
     for step in range(steps):
         variance = cooled(temperature * start, step, steps)
-        noise = torch.randn(codebook.shape, generator=generator).to(codebook)
+        noise = torch.randn(codebook.shape, generator=generator, device="cpu").to(codebook)
         cells = Cells.of(x, annealed + variance**0.5 * noise)
         annealed = centroids(x, cells)
         if watch:
@@ -124,9 +125,9 @@ def anneal(
 def _split(x: Tensor, cells: Cells, count: int, generator: torch.Generator) -> Tensor:
     """Split the `count` cells with the most distortion, each across a wide direction."""
     offsets, centres = cells.offsets(x), cells.centroids()
-    axes = torch.randn(centres.shape, generator=generator).to(centres)
+    axes = torch.randn(centres.shape, generator=generator, device="cpu").to(centres)
     along = torch.linalg.vecdot(offsets, axes.index_select(0, cells.labels))
-    axes = cell_sums(offsets.mul_(along[:, None]), cells.labels, len(centres))
+    axes = cell_sums(offsets.mul_(along[:, None]), cells.labels[:, None], len(centres))[0][0]
     chosen = cells.distortions.topk(count).indices
     spread = (cells.distortions / cells.counts.clamp(min=1) / (4 * x.shape[1])).sqrt().to(x)
     nudge = (torch.nn.functional.normalize(axes, eps=1e-30) * spread[:, None])[chosen]

@@ -5,12 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nnvq_torch.clustering.cells import Cells
 from nnvq_torch.clustering.lloyd import Watch, anneal, centroids, growth, lbg
 from nnvq_torch.clustering.shrinkage import AMPLE, is_scarce, shrink
-from nnvq_torch.kernels.cells import Cells
-from nnvq_torch.kernels.nearest import block_elements, nearest
-from nnvq_torch.kernels.paths import StageSearch
-from nnvq_torch.kernels.tracing import exporting
+from nnvq_torch.kernels.nearest import nearest_codewords
+from nnvq_torch.kernels.stage_search import extend_paths
 
 _EXACT = 1e-12  # a distortion, for data of unit variance, that is only rounding
 _SHRINK_STEPS = 12
@@ -63,17 +62,10 @@ class Design(NamedTuple):
 def search_stages(x: Tensor, codebooks: Tensor, beam: int, kept: int = 1) -> Tensor:
     """The `kept` best code combinations, `[N, kept, stages]`, for `[N, dim]` vectors."""
     if kept == 1 and (beam == 1 or len(codebooks) == 1):
-        codes = [nearest(x, codebooks[0])]
-        for before, codebook in zip(codebooks.unbind(), codebooks.unbind()[1:], strict=False):
-            x = x - before[codes[-1]]
-            codes.append(nearest(x, codebook))
-        return torch.stack(codes, -1)[:, None]
-    extend = StageSearch(codebooks)
-    rows = max(1, 8 * block_elements(x.device) // (beam * sum(codebooks.shape[1:])))
-    found = []
-    for block in [x[:, None]] if exporting() else x[:, None].split(rows):
-        paths = extend(
-            block, torch.ones_like(block), torch.zeros_like(block[..., 0]), beam, kept=kept
-        )
-        found.append(paths.codes.contiguous())
-    return torch.cat(found)
+        codes = [nearest_codewords(x, codebooks[0])]
+        for stage in range(1, len(codebooks)):
+            x = x - codebooks[stage - 1][codes[-1]]
+            codes.append(nearest_codewords(x, codebooks[stage]))
+        return (torch.stack(codes, -1) if len(codes) > 1 else codes[0][:, None])[:, None]
+    costs = x.new_zeros((x.shape[0], 1))
+    return extend_paths(x[:, None], None, costs, codebooks, beam, kept, None)[2]

@@ -31,5 +31,5 @@ class Coder(Protocol):
 
 def cross_fade(ending: Tensor, starting: Tensor, first: int, length: int) -> Tensor:
     """Two versions of `[rows, n]` samples, from sample `first` of a fade that takes `length`."""
-    places = torch.arange(first, first + ending.shape[1]).to(ending) + 0.5
+    places = torch.arange(first, first + ending.shape[1], device=ending.device).to(ending) + 0.5
     return torch.lerp(ending, starting, (places * (torch.pi / 2 / length)).sin().square())

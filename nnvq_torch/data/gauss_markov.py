@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from nnvq_torch.errors import check_float, check_int
-from nnvq_torch.kernels.scan import matrix_scan
+from nnvq_torch.kernels.precision import full_precision
+from nnvq_torch.kernels.scan import matrix_scan_by_halving
 from nnvq_torch.seeding import generator
 
 
@@ -15,9 +16,12 @@ def gauss_markov(vectors: int, dim: int = 4, *, a: float = 0.9, seed: int = 0) -
     """`[vectors, dim]` consecutive samples of x' = a x + unit Gaussian noise, stationary."""
     samples = check_int("vectors", vectors) * check_int("dim", dim)
     a = check_float("a", a, -0.9999, 0.9999)
-    noise = torch.randn(samples + 1, 1, 1, generator=generator(check_int("seed", seed, 0)))
-    start = noise[0] / math.sqrt(1 - a * a)
-    return matrix_scan(torch.tensor([[a]]), noise[1:], start).reshape(vectors, dim)
+    source = generator(check_int("seed", seed, 0))
+    noise = torch.randn(1, samples + 1, 1, generator=source, device="cpu")
+    start = noise[:, 0] / math.sqrt(1 - a * a)
+    with full_precision(noise.device):
+        signal = matrix_scan_by_halving(noise[:, 1:], noise.new_tensor([[a]]), start)
+    return signal.reshape(vectors, dim).to(torch.get_default_device())
 
 
 def shannon_lower_bound_db(a: float, bits_per_sample: float) -> float:

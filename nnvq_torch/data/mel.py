@@ -23,7 +23,7 @@ def log_mel(samples: Tensor, rate: int, bands: int) -> Tensor:
     filters = mel_filters(rate, size, bands)
     if len(samples) < length:
         return samples.new_empty((0, bands))
-    window = torch.hann_window(length)
+    window = torch.hann_window(length, device="cpu")
     powers = [
         torch.fft.rfft(frames * window, size).abs().square() @ filters
         for frames in samples.unfold(0, length, hop).split(_FRAMES_AT_ONCE)
@@ -33,9 +33,9 @@ def log_mel(samples: Tensor, rate: int, bands: int) -> Tensor:
 
 def mel_filters(rate: int, fft_size: int, bands: int) -> Tensor:
     """`[fft_size // 2 + 1, bands]` triangles, evenly spaced in mel from 0 Hz to half the rate."""
-    mels = torch.log1p(torch.fft.rfftfreq(fft_size, 1 / rate) / 700)
+    mels = torch.log1p(torch.fft.rfftfreq(fft_size, 1 / rate, device="cpu") / 700)
     spacing = mels[-1] / (bands + 1)
-    filters = (1 - (mels[:, None] / spacing - torch.arange(1, bands + 1)).abs()).clamp(min=0)
+    filters = (1 - (mels[:, None] / spacing - torch.arange(1, bands + 1, device="cpu")).abs()).clamp(min=0)
     if not filters.any(0).all():
         raise InputError(f"{bands} mel bands are too many at {rate} Hz: some would be empty")
     return filters

@@ -135,7 +135,7 @@ class Sequences:
 
     def tensors(self) -> list[Tensor]:
         """A copy of each sequence, as float32 `[T_i, dim]`."""
-        return [self.select([index]).padded(torch.empty(0))[0][0] for index in range(len(self))]
+        return [self.select([index]).padded(torch.empty(0, device="cpu"))[0][0] for index in range(len(self))]
 
     def batches(self, like: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """`padded` batches of bounded size, longest first so that little is padding."""

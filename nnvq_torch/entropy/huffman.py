@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from bitarray import bitarray
@@ -9,10 +10,10 @@ from bitarray.util import int2ba
 
 from nnvq_torch.entropy.bits import Ints, byte_count
 from nnvq_torch.errors import InputError
-from nnvq_torch.kernels import fused
+from nnvq_torch.kernels.forms import try_form
 
 MAX_CODE_LENGTH = 31
-_FEW_SYMBOLS = 1 << 15  # fewer do not repay loading the fused kernels
+_FEW_SYMBOLS = 1 << 15  # fewer do not repay loading the Numba kernels
 
 
 def code_lengths(counts: Sequence[int] | Ints) -> list[int]:
@@ -66,29 +67,28 @@ class HuffmanCode:
 
     def write(self, symbols: Ints) -> tuple[bytes, int]:
         """`encode` for an array of valid symbols: the bytes, and how many of their bits count."""
-        if not self._suits_kernel(len(symbols)):
+        words = np.empty(len(symbols) + 1, np.uint32)
+        bits = self._in_numba("write_codes", len(symbols), symbols, self._values, self.lengths, words)
+        if bits is NotImplemented:
             encoded = self.encode(symbols.tolist())
             return encoded.tobytes(), len(encoded)
-        words = np.empty(len(symbols) + 1, np.uint32)
-        bits = fused.module("huffman").write_codes(symbols, self._values, self.lengths, words)
         return words[: bits // 32 + 1].astype(">u4").tobytes()[: byte_count(bits)], bits
 
     def read(self, content: bytes, bits: int, count: int) -> Ints:
         """Undo `write`."""
-        if not self._suits_kernel(count):
-            return np.array(self.decode(bitarray(buffer=content)[:bits], count), np.int64)
         words = np.frombuffer(content + bytes(8 - len(content) % 4), ">u4").astype(np.uint32)
         symbols, per_length = np.empty(count, np.int64), np.bincount(self.lengths, minlength=32)
-        if fused.module("huffman").read_codes(words, self._ordered, per_length, symbols) != bits:
+        read = self._in_numba("read_codes", count, words, self._ordered, per_length, symbols)
+        if read is NotImplemented:
+            return np.array(self.decode(bitarray(buffer=content)[:bits], count), np.int64)
+        if read != bits:
             raise InputError(f"the bits must hold {count} symbols")
         return symbols
 
-    def _suits_kernel(self, count: int) -> bool:
-        return (
-            count + 32 * len(self.lengths) >= _FEW_SYMBOLS
-            and len(self.lengths) > 1
-            and fused.installed()
-        )
+    def _in_numba(self, name: str, count: int, *arrays: Any) -> Any:
+        if count + 32 * len(self.lengths) < _FEW_SYMBOLS or len(self.lengths) == 1:
+            return NotImplemented
+        return try_form("numba", "huffman", name, *arrays)
 
     def encode(self, symbols: Iterable[int]) -> bitarray:
         """The symbols' codes, end to end."""

@@ -124,7 +124,7 @@ class _CheckpointFile:
 
 def _fingerprint(data: Sequences) -> str:
     """A hash of the lengths and a fixed sample: the data may be too large to read again."""
-    sample = data.subset(1 << 14, 16, np.random.default_rng(0)).vectors(torch.empty(0))
+    sample = data.subset(1 << 14, 16, np.random.default_rng(0)).vectors(torch.empty(0, device="cpu"))
     return hashlib.sha256(data.lengths.tobytes() + sample.numpy().tobytes()).hexdigest()
 
 

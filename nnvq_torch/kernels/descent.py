@@ -1,26 +1,15 @@
 """Search a tree of codewords from the root, keeping a few paths at each level."""
 
 import math
-from functools import cached_property
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from nnvq_torch.kernels import fused
-from nnvq_torch.kernels.nearest import block_elements
+from nnvq_torch.kernels.forms import block_elements, primitive
 from nnvq_torch.kernels.tracing import exporting
 
-_FARTHEST = 1e12  # in units of the tree's size: scores stay finite in float32
-
-
-class _Table(NamedTuple):
-    """The inner nodes, padded to one width. Row 0 stands for a path that has ended."""
-
-    weights: Tensor  # [rows * dim, width]
-    offsets: Tensor  # [rows, width], infinite where there is no child
-    children: Tensor  # [rows, width]
-    row: Tensor  # [nodes], 0 for a leaf
+FARTHEST = 1e38  # an overflowed distance must still rank before a missing child
+_SPARE = 32  # numbers after the last block, so that a kernel may load a whole register there
 
 
 class TreeSearch:
@@ -31,78 +20,68 @@ class TreeSearch:
     units of `unit(centres)` squared.
     """
 
-    def __init__(self, centres: Tensor, penalties: Tensor, first: Tensor, counts: Tensor) -> None:
-        self.unit = unit(centres)
-        self._scale = 1 / self.unit
-        self._centres, self._penalties = centres * self._scale, penalties
-        self._first, self._counts, self._widest = first, counts, max(1, int(counts.max()))
+    def __init__(self, centres: Tensor, penalties: Tensor, parents: Tensor, counts: Tensor) -> None:
+        nodes, dim = centres.shape
+        scale = 1 / unit(centres)
+        centres, penalties = centres * scale, torch.nn.functional.pad(penalties, (0, _SPARE))
+        node, above = torch.arange(1, nodes, device=counts.device), parents[1:]
+        first = torch.zeros_like(counts).scatter_reduce_(0, above, node, "amin", include_self=False)
+        deeper = torch.zeros_like(counts).scatter_reduce_(0, above, counts[1:], "amax")
+        links = torch.stack([first, counts, deeper], 1).int()
+        places = torch.arange(dim, device=counts.device) * counts[above, None]
+        places += (first[above] * (dim - 1) + node)[:, None]
+        blocks = centres.new_zeros(nodes * dim + _SPARE)
+        blocks.scatter_(0, places.flatten(), centres[1:].flatten())
+        self.layout = centres, blocks, penalties, links, scale, max(1, int(counts.max()))
 
     def __call__(self, x: Tensor, beam: int, levels: int, start: Tensor | None = None) -> Tensor:
         """The leaf, `[N]`, of each of `[N, dim]` vectors; none is over `levels` below `start`."""
-        nodes = x.new_zeros(x.shape[0], dtype=torch.int64) if start is None else start.clone()
-        if fused.suits(x):
-            from nnvq_torch.kernels.fused.descent import descend_rows
+        return descend(x, start, *self.layout, beam, levels)
 
-            rows = x.detach().contiguous().numpy()
-            descend_rows(rows, nodes.numpy(), self._layout, self._scale, beam, self._widest)
-            return nodes
-        if exporting():
-            return self.in_torch(x, beam, levels, nodes)
-        step = max(1, 2 * block_elements(x.device) // (beam * max(x.shape[1], self._widest)))
-        blocks = zip(x.split(step), nodes.split(step), strict=True)
-        return torch.cat([self.in_torch(block, beam, levels, at) for block, at in blocks])
 
-    def in_torch(self, x: Tensor, beam: int, levels: int, nodes: Tensor) -> Tensor:
-        """The search on any device. It never waits on the host."""
-        table, dim = self.table, x.shape[1]
-        z = (x * self._scale - self._centres[0]).clamp_(-_FARTHEST, _FARTHEST)
-        leaves, best = nodes, torch.full_like(z[:, 0], torch.inf)
-        index = torch.int64 if exporting() or len(table.weights) >> 31 else torch.int32
-        rows, dims = table.row[nodes][:, None], torch.arange(dim, dtype=index, device=x.device)
-        for level in range(levels):
-            # A weighted bag of table rows is the product with each vector's own node, ungathered.
-            products = torch.nn.functional.embedding_bag(
-                ((rows * dim).to(index)[..., None] + dims).flatten(0, 1),
-                table.weights,
-                mode="sum",
-                per_sample_weights=z[:, None].expand(-1, rows.shape[1], -1).flatten(0, 1),
-            )
-            scores = products + table.offsets.index_select(0, rows.flatten())
-            scores, paths = scores.reshape(-1, rows.shape[1] * self._widest), []
-            for _ in range(1 if level == levels - 1 else min(beam, scores.shape[1])):
-                low, place = scores.min(1, keepdim=True)
-                scores.scatter_(1, place, torch.inf)
-                parent = rows.gather(1, place // self._widest)
-                node = table.children[parent, place % self._widest][:, 0]
-                row = torch.where(low[:, 0] < torch.inf, table.row[node], 0)
-                wins = (row == 0) & (low[:, 0] < best)
-                leaves, best = torch.where(wins, node, leaves), torch.where(wins, low[:, 0], best)
-                paths.append(row)
-            rows = torch.stack(paths, 1)
-        return leaves
+@primitive(lambda x, *_: x.new_empty(x.shape[0], dtype=torch.int64))
+def descend(
+    x: Tensor,
+    start: Tensor | None,
+    centres: Tensor,
+    blocks: Tensor,
+    penalties: Tensor,
+    links: Tensor,
+    scale: float,
+    widest: int,
+    beam: int,
+    levels: int,
+) -> Tensor:
+    """The leaves that `x * scale` reaches from the nodes `start`, or from the root.
 
-    @cached_property
-    def _layout(self) -> tuple[Any, ...]:
-        from nnvq_torch.kernels.fused.descent import lay_out
-
-        parts = self._centres, self._penalties, self._first, self._counts
-        return lay_out(*(part.contiguous().numpy() for part in parts))
-
-    @cached_property
-    def table(self) -> _Table:
-        """The layout of `in_torch`."""
-        inner = self._counts > 0
-        first, counts = (
-            torch.nn.functional.pad(values[inner], (1, 0))[:, None]
-            for values in (self._first, self._counts)
-        )
-        slots = torch.arange(self._widest, device=inner.device)
-        children = torch.where(slots < counts, first + slots, 0)
-        centres = self._centres - self._centres[0]
-        offsets = (centres.square().sum(1) + self._penalties)[children]
-        weights = (-2 * centres)[children].transpose(1, 2).flatten(0, 1).contiguous()
-        offsets = offsets.masked_fill(slots >= counts, torch.inf)
-        return _Table(weights, offsets, children, inner.cumsum(0) * inner)
+    A row of `links` holds a node's first child, how many it has (at most `widest`), and the most
+    that any of those has. `blocks` is `centres` with each family transposed, for the kernels.
+    """
+    leaves = x.new_zeros(x.shape[0], dtype=torch.int64) if start is None else start.clone()
+    step = max(1, 2 * block_elements(x.device) // (beam * widest * x.shape[1]))
+    if not exporting() and len(x) > step:
+        tree = centres, blocks, penalties, links, scale, widest, beam, levels
+        pieces = zip(x.split(step), leaves.split(step), strict=True)
+        return torch.cat([descend(rows, nodes, *tree) for rows, nodes in pieces])
+    first, counts, _ = links.long().unbind(1)
+    z, slots = (x * scale)[:, None], torch.arange(widest, device=x.device)
+    paths, best = leaves[:, None], torch.full_like(x[:, 0], torch.inf)
+    sizes = counts[paths]
+    for _ in range(levels):
+        exists = (slots < sizes[..., None]).flatten(1)
+        children = (first[paths][..., None] + slots).flatten(1) * exists
+        errors = (torch.embedding(centres, children) - z).square().sum(-1)
+        scores = (errors + penalties[children]).clamp(max=FARTHEST).where(exists, torch.inf)
+        kept = []
+        for _ in range(min(beam, scores.shape[1])):  # unlike topk, min settles ties by position
+            least, place = scores.min(1, keepdim=True)
+            scores = scores.scatter(1, place, torch.inf)
+            node, least = children.gather(1, place)[:, 0], least[:, 0]
+            wins = (counts[node] == 0) & (least < best)
+            leaves, best = node.where(wins, leaves), least.where(wins, best)
+            kept.append((node, counts[node] * (least < torch.inf)))
+        paths, sizes = (torch.stack(part, 1) for part in zip(*kept, strict=True))
+    return leaves
 
 
 def unit(vectors: Tensor) -> float:

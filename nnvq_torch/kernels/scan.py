@@ -1,84 +1,88 @@
-"""Linear recurrences over time, step by step for a wide batch and by halving for a narrow one."""
+"""Linear recurrences over time. The torch forms halve the sequence, so T steps take log T calls."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from nnvq_torch.kernels.tracing import exporting
-
-_WIDE = 1024  # numbers in one step, from which its arithmetic outweighs its call
+from nnvq_torch.kernels.forms import primitive
 
 
-def gated_scan(keep: Tensor, drive: Tensor, start: Tensor) -> Tensor:
-    """All `h[t] = keep[t] * h[t-1] + drive[t]`, from `h[-1] = start`.
+def memories(gates: Tensor, start: Tensor) -> Tensor:
+    """`gated_scan`, with a gradient."""
+    if torch.is_grad_enabled() and (gates.requires_grad or start.requires_grad):
+        return _GatedScan.apply(gates, start)
+    return gated_scan(gates, start)
 
-    `keep`, `drive` and the result are `[T, rows, size]`; `start` is `[rows, size]`.
+
+def advance(gates: Tensor, memory: Tensor) -> Tensor:
+    """One step: `keep * memory + drive`, for `gates` `[..., 2, size]`."""
+    keep, drive = gates.unbind(-2)
+    return torch.addcmul(drive, keep, memory)
+
+
+@primitive(lambda gates, start: gates.new_empty(gates[:, :, 0].shape))
+def gated_scan(gates: Tensor, start: Tensor) -> Tensor:
+    """The memory before each frame, `[rows, T, size]`: h[0] = start, h[t+1] = keep[t] h[t] + drive[t].
+
+    `gates`, `[rows, T, 2, size]`, holds `keep` and `drive`; `start` is `[rows, size]`.
     """
-    if len(drive) == 1:
-        return torch.addcmul(drive, keep, start)
-    if _is_wide(start):
-        return _GatedSteps.apply(keep, drive, start)
-    (keep_even, keep_odd), (drive_even, drive_odd) = _pairs(keep), _pairs(drive)
-    odd = gated_scan(keep_odd * keep_even, torch.addcmul(drive_odd, keep_odd, drive_even), start)
-    even = torch.addcmul(drive_even, keep_even, previous(odd, start))
-    return _interleave(even, odd, len(drive))
+    if gates.shape[1] == 1:
+        return start[:, None].clone()
+    first, second = _pairs(gates)
+    both = torch.stack([second[:, :, 0] * first[:, :, 0], advance(second, first[:, :, 1])], 2)
+    even = gated_scan(both, start)
+    return _interleave(even, advance(first, even), gates.shape[1])
 
 
-def matrix_scan(matrix: Tensor, drive: Tensor, start: Tensor) -> Tensor:
-    """All `y[t] = y[t-1] @ matrix + drive[t]`, with the shapes of `gated_scan`, but no gradient."""
-    if len(drive) == 1:
-        return drive + start @ matrix
-    if _is_wide(start):
-        states = drive.clone(memory_format=torch.contiguous_format)
-        for state in states.unbind():
-            start = state.addmm_(start, matrix)
-        return states
-    drive_even, drive_odd = _pairs(drive)
-    odd = matrix_scan(_square(matrix), drive_odd + drive_even @ matrix, start)
-    return _interleave(drive_even + previous(odd, start) @ matrix, odd, len(drive))
+@primitive(lambda gates, states, _: (gates.new_empty(gates.shape), gates.new_empty(states[:, 0].shape)))
+def gated_scan_gradient(gates: Tensor, states: Tensor, grad_states: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of `gates` and `start`: the same recurrence, run backward in time."""
+    backward = torch.stack([gates[:, :, 0], grad_states], 2).flip(1)
+    grad_drive = gated_scan(backward, torch.zeros_like(states[:, 0])).flip(1)
+    grad_start = advance(backward[:, -1], grad_drive[:, 0])
+    return torch.stack([grad_drive * states, grad_drive], 2), grad_start
 
 
-def previous(values: Tensor, start: Tensor) -> Tensor:
-    """`[T, ...]` delayed by one step, with `start` in front."""
-    return torch.cat([start[None], values[:-1]])
+@primitive(lambda drive, matrix, start: drive.new_empty(drive.shape))
+def matrix_scan(drive: Tensor, matrix: Tensor, start: Tensor) -> Tensor:
+    """All `y[t] = y[t-1] @ matrix + drive[t]`, `[rows, T, size]`, from `y[-1] = start`."""
+    return matrix_scan_by_halving(drive, matrix, start)
 
 
-def _is_wide(start: Tensor) -> bool:
-    return not exporting() and start.is_cpu and start.numel() >= _WIDE
-
-
-class _GatedSteps(torch.autograd.Function):
-    """The gradient is the same recurrence, run backward in time."""
-
-    @staticmethod
-    def forward(context: Any, keep: Tensor, drive: Tensor, start: Tensor) -> Tensor:
-        states, before = drive.new_empty(drive.shape), start
-        for gate, push, state in zip(keep.unbind(), drive.unbind(), states.unbind(), strict=True):
-            before = torch.addcmul(push, gate, before, out=state)
-        context.save_for_backward(keep, start, states)
-        return states
-
-    @staticmethod
-    def backward(context: Any, pull: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        keep, start, states = context.saved_tensors
-        pull = pull.clone(memory_format=torch.contiguous_format)
-        steps, gates = pull.unbind(), keep.unbind()
-        for time in range(len(steps) - 1, 0, -1):
-            steps[time - 1].addcmul_(gates[time], steps[time])
-        return previous(states, start).mul_(pull), pull, gates[0] * steps[0]
-
-
-def _square(matrix: Tensor) -> Tensor:
+def matrix_scan_by_halving(drive: Tensor, matrix: Tensor, start: Tensor) -> Tensor:
+    """The torch form of `matrix_scan`, which suits one very long sequence on any device."""
+    if drive.shape[1] == 1:
+        return drive + (start @ matrix)[:, None]
+    first, second = _pairs(drive)
     # High powers of a stable matrix reach subnormal numbers, which a CPU multiplies slowly.
-    return torch.nn.functional.hardshrink(matrix @ matrix, 1e-18)
+    square = torch.nn.functional.hardshrink(matrix @ matrix, 1e-18)
+    odd = matrix_scan_by_halving(second + first @ matrix, square, start)
+    before = torch.cat([start[:, None], odd[:, :-1]], 1)
+    return _interleave(first + before @ matrix, odd, drive.shape[1])
+
+
+class _GatedScan(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, gates: Tensor, start: Tensor) -> Tensor:
+        states = gated_scan(gates, start)
+        context.save_for_backward(gates, states)
+        return states
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, grad_states: Tensor) -> tuple[Tensor, Tensor]:
+        gates, states = context.saved_tensors
+        return gated_scan_gradient(gates, states, grad_states)
 
 
 def _pairs(values: Tensor) -> tuple[Tensor, ...]:
-    if len(values) % 2:
-        values = torch.cat([values, values[-1:]])
-    return values.unflatten(0, (-1, 2)).unbind(1)
+    """The even frames and the odd ones; a last frame with no partner is its own."""
+    if values.shape[1] % 2:
+        values = torch.cat([values, values[:, -1:]], 1)
+    return values.unflatten(1, (-1, 2)).unbind(2)
 
 
 def _interleave(even: Tensor, odd: Tensor, length: int) -> Tensor:
-    return torch.stack([even, odd], 1).flatten(0, 1)[:length]
+    return torch.stack([even, odd], 2).flatten(1, 2)[:, :length].contiguous()

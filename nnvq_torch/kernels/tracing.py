@@ -3,16 +3,12 @@
 import torch
 
 
-def exporting() -> bool:
-    """True while a graph is recorded, which cannot leave torch or branch on a tensor's values."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined]
-
-
 def compiling() -> bool:
-    """True inside `torch.compile`, which can step out of its graph for a call."""
-    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    """True inside `torch.compile`, whose graph may hold custom operators or break for a call."""
+    return torch.compiler.is_dynamo_compiling()
 
 
-def tracing() -> bool:
-    """True in either of those."""
-    return torch.compiler.is_compiling() or exporting()
+def exporting() -> bool:
+    """True while a graph is recorded that cannot leave torch or branch on a tensor's values."""
+    # In torch 2.11, `is_exporting` is true inside `torch.compile` as well.
+    return not compiling() and (torch.compiler.is_exporting() or torch.jit.is_tracing())  # type: ignore[attr-defined]

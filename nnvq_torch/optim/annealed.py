@@ -1,9 +1,10 @@
 """Simulated annealing around any torch optimizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from nnvq_torch.errors import InputError, check_float, check_int
@@ -47,11 +48,12 @@ class AnnealedOptimizer(Optimizer):
             "anneal_targets": (),
         }
         # The base constructor would replace the inner optimizer's groups; this only sets up hooks.
-        self.__setstate__({"inner": inner, "_group_defaults": group_defaults})
+        self.__setstate__({"inner": inner, "_group_defaults": group_defaults, "_noise": {}})
         self._complete_groups()
 
     inner: Optimizer
     _group_defaults: dict[str, Any]
+    _noise: dict[int, list[Tensor]]  # each group's transient noise, of unit variance
 
     # Properties, because loading replaces these objects in the inner optimizer.
     @property
@@ -72,16 +74,31 @@ class AnnealedOptimizer(Optimizer):
         return _temperature(self.param_groups[0])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"inner": self.inner, "_group_defaults": self._group_defaults}
+        return {"inner": self.inner, "_group_defaults": self._group_defaults, "_noise": self._noise}
 
     def state_dict(self) -> dict[str, Any]:
-        """The inner optimizer's state, whose groups also hold the schedule."""
-        return self.inner.state_dict()
+        """The inner optimizer's state, whose groups also hold the schedule.
+
+        It has the transient noise too, as another device would draw other noise from the seed.
+        """
+        noise = {
+            f"{group}.{index}": values
+            for group, tensors in self._noise.items()
+            for index, values in enumerate(tensors)
+        }
+        return self.inner.state_dict() | {"anneal_noise": noise}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume exactly, or start annealing from a plain optimizer's state."""
+        state_dict = dict(state_dict)
+        noise = state_dict.pop("anneal_noise", {})
         self.inner.load_state_dict(state_dict)
         self._complete_groups()
+        self._noise = {
+            index: [noise[f"{index}.{i}"].to(p) for i, p in enumerate(_targets(group))]
+            for index, group in enumerate(self.param_groups)
+            if f"{index}.0" in noise
+        }
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, which joins the schedule at the current step."""
@@ -103,14 +120,29 @@ class AnnealedOptimizer(Optimizer):
             group["anneal_targets"] = tuple(
                 i for i, parameter in enumerate(group["params"]) if parameter.requires_grad
             )
-            _add_noise(group, index, 1)
+            self._noise.pop(index, None)
+            self._add_noise(group, index, 1)
         return loss
 
     def shift_transient_noise(self, sign: int) -> None:
         """Take the transient noise out of the weights (-1) or put it back (1), to validate."""
         for index, group in enumerate(self.param_groups):
             if group["anneal_transient"]:
-                _add_noise(group, index, sign)
+                self._add_noise(group, index, sign)
+
+    @torch.no_grad()
+    def _add_noise(self, group: dict[str, Any], index: int, sign: int) -> None:
+        """Add or subtract the group's latest noise."""
+        parameters, size = _targets(group), sign * group["anneal_variance"] ** 0.5
+        if size == 0 or not parameters:
+            return
+        if not group["anneal_transient"]:
+            for parameter, noise in zip(parameters, _draw_noise(group, index), strict=True):
+                parameter.add_(noise, alpha=size)
+            return
+        if index not in self._noise:
+            self._noise[index] = list(_draw_noise(group, index))
+        torch._foreach_add_(parameters, self._noise[index], alpha=size)
 
     def _noisy(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         def at_noisy_weights() -> Any:
@@ -134,15 +166,14 @@ def _temperature(group: dict[str, Any]) -> float:
     return cooled(group["temperature"], group["anneal_step"], group["anneal_total_steps"])
 
 
-@torch.no_grad()
-def _add_noise(group: dict[str, Any], index: int, sign: int) -> None:
-    """Add or subtract the group's latest noise, which its seed, index and step determine."""
-    if group["anneal_variance"] == 0:
-        return
-    parameters = [group["params"][i] for i in group["anneal_targets"]]
-    keys = group["anneal_seed"], index, group["anneal_step"]
+def _targets(group: dict[str, Any]) -> list[Tensor]:
+    return [group["params"][i] for i in group["anneal_targets"]]
+
+
+def _draw_noise(group: dict[str, Any], index: int) -> Iterator[Tensor]:
+    """Unit noise for each target, which the group's seed, index and step determine."""
+    parameters, keys = _targets(group), (group["anneal_seed"], index, group["anneal_step"])
     devices = dict.fromkeys(parameter.device for parameter in parameters)
     sources = {device: generator(*keys, i, device=device) for i, device in enumerate(devices)}
     for parameter in parameters:
-        noise = torch.empty_like(parameter).normal_(generator=sources[parameter.device])
-        parameter.add_(noise, alpha=sign * group["anneal_variance"] ** 0.5)
+        yield torch.empty_like(parameter).normal_(generator=sources[parameter.device])

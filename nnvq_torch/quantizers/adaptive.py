@@ -8,16 +8,20 @@ import torch
 from torch import Tensor
 
 from nnvq_torch.errors import check_float, check_int
-from nnvq_torch.kernels.tracing import exporting
 from nnvq_torch.metrics import CodeUsage
-from nnvq_torch.quantizers.base import Decoded, Quantizer, mean_error, present
+from nnvq_torch.quantizers.base import Decoded, Quantizer, mean_error
 from nnvq_torch.quantizers.codewords import Codewords
+from nnvq_torch.quantizers.frames import ABSENT
+from nnvq_torch.quantizers.host import CallCount
 from nnvq_torch.quantizers.units import Units
 from nnvq_torch.ranks import Ranks
 from nnvq_torch.seeding import generator
 
 MAX_CODEBOOK_ELEMENTS = 1 << 30
 SETTLED_BATCHES = 1000  # after this many, the running statistics move at their slowest
+# Work that changes things slowly is shared out over a round of training calls, so each stays lean.
+ROUND = 4
+STATISTICS_TURN, _REVIVAL_TURN = 1, 3
 
 
 class AdaptiveQuantizer(Quantizer):
@@ -27,6 +31,7 @@ class AdaptiveQuantizer(Quantizer):
     """
 
     sync_ranks = True
+    _linear_in_codewords = True  # as online k-means needs the output to be
     batches_seen: Tensor
 
     def __init__(
@@ -45,9 +50,12 @@ class AdaptiveQuantizer(Quantizer):
         self.units = Units(self.dim)
         self.codewords = Codewords(*shape, learnable=learn_codebook)
         self.register_buffer("batches_seen", torch.zeros((), dtype=torch.int64))
+        self._calls = CallCount()
 
     @property
     def frozen(self) -> bool:
+        if self.codewords.weight.requires_grad:
+            return False
         return not any(parameter.requires_grad for parameter in self.parameters())
 
     def usage(self) -> CodeUsage:
@@ -80,75 +88,107 @@ class AdaptiveQuantizer(Quantizer):
     def _restore(self, output: Tensor) -> Tensor:
         return self.units.restore(output)
 
-    def _track(self, x: Tensor, mask: Tensor | None, rate: float, ranks: Ranks) -> None:
-        """Move the running statistics a share `rate` toward this batch."""
-        self.units.update(present(x, mask), rate, ranks)
+    def _track(self, call: int, x: Tensor, counted: Tensor, usable: Tensor, ranks: Ranks) -> None:
+        """Move the running statistics toward the `counted` frames, if it is their turn."""
+        if call % ROUND == STATISTICS_TURN:
+            self.units.update(x, counted.expand(x.shape[:2]), tracking_rate(call), ranks)
 
     def _loss(self, z: Tensor, mask: Tensor | None, codes: Tensor, decoded: Decoded) -> Tensor:
         """The loss that trains this module's own weights."""
         return mean_error(decoded.output, z, mask)
 
-    def _learn(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        ranks, source, stages = Ranks.current(self.sync_ranks), None, None
-        if self.training and not self.frozen and not exporting() and self._adapt(x, mask, ranks):
-            source = generator(int(self.batches_seen))
-            stages = draw_stages(self.stages, self.stage_dropout, source)
+    def _learn(
+        self, x: Tensor, mask: Tensor | None, finite: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ranks, call, stages = Ranks.current(self.sync_ranks), None, None
+        if finite is not None and not self.frozen:
+            call, counted = self._adapt(x, mask, finite, ranks)
+        if call is not None and self.stage_dropout:
+            stages = draw_stages(self.stages, self.stage_dropout, generator(call))
         z, state = self.units.normalise(x), x.new_zeros((len(x), self.state_size))
         codes, decoded = self._quantize(z, mask, state, self.search_settings(stages=stages))
-        if source is not None:
-            self._tend_codewords(z, mask, codes, decoded, source, ranks, follow=True)
+        if call is not None:
+            revive = call % ROUND == _REVIVAL_TURN
+            self._tend_codewords(z, counted, codes, decoded, ranks, follow=True, revive=revive)
         return codes, decoded.output.detach(), self._loss(z, mask, codes, decoded)
 
     @torch.no_grad()
-    def _adapt(self, x: Tensor, mask: Tensor | None, ranks: Ranks) -> bool:
-        """Update the weights before a training call. False if no rank has a frame."""
-        frames = x.new_zeros(ranks.count, dtype=torch.int64)
-        frames[ranks.rank] = x.shape[:2].numel() if mask is None else mask.sum()
-        ranks.add_up([frames])
-        if not frames.any():
-            return False
-        seen = int(self.batches_seen)
-        if seen == 0:
-            fullest = int(frames.argmax())
-            if ranks.rank == fullest:
-                every = x.new_ones(x.shape[:2], dtype=torch.bool)
-                self._initialise(x, every if mask is None else mask, generator(seen))
-            ranks.copy_from(fullest, self.state_dict().values())
+    def _adapt(
+        self, x: Tensor, mask: Tensor | None, finite: Tensor, ranks: Ranks
+    ) -> tuple[int | None, Tensor]:
+        """Update the weights before a training call. Returns its number, and which frames count.
+
+        No frame counts, and so nothing changes, unless some rank has one and all are finite. Only
+        the first call waits to learn that; it has no number if the layer could not start.
+        """
+        usable = finite if mask is None else finite & mask.any()
+        if ranks.count > 1:
+            tally = torch.stack([usable, ~finite]).long()
+            ranks.add_up([tally])
+            usable = (tally[0] > 0) & (tally[1] == 0)
+        counted = usable if mask is None else mask & usable
+        call = self._calls.next(self.batches_seen)
+        if call > 0:
+            self.codewords.apply_pending(usable)
+            self._track(call, x, counted, usable, ranks)
+        elif usable:
+            self._start_from_batch(x, counted.expand(x.shape[:2]), ranks)
         else:
-            self.codewords.apply_pending()
-            self._track(x, mask, 10 / (min(seen, SETTLED_BATCHES) + 19), ranks)
-        self.batches_seen.add_(1)
-        return True
+            self._calls.known = None
+            return None, counted
+        self.batches_seen.add_(usable)
+        return call, counted
+
+    def _start_from_batch(self, x: Tensor, mask: Tensor, ranks: Ranks) -> None:
+        frames = mask.new_zeros(ranks.count, dtype=torch.int64)
+        frames[ranks.rank] = mask.sum()
+        ranks.add_up([frames])
+        fullest = int(frames.argmax())
+        if ranks.rank == fullest:
+            self._initialise(x, mask, generator(0))
+        ranks.copy_from(fullest, self.state_dict().values())
+
+    def _mark_settled(self) -> None:
+        """After `fit`, a host's batches move the statistics slowly from the start."""
+        self.batches_seen.fill_(SETTLED_BATCHES)
+        self._calls.known = SETTLED_BATCHES
 
     @torch.no_grad()
     def _tend_codewords(
         self,
         z: Tensor,
-        mask: Tensor | None,
+        counted: Tensor,
         codes: Tensor,
         decoded: Decoded,
-        source: torch.Generator,
         ranks: Ranks,
         *,
         follow: bool,
+        revive: bool,
     ) -> None:
-        """Count the codes, and choose the codewords' next moves."""
-        codes, error = present(codes, mask), present(z - decoded.output, mask)
-        counts = self.codewords.observe(codes, ranks)
-        if not self.codewords.weight.requires_grad:
-            return
-        gain = (
-            decoded.gain
-            if decoded.gain is None or not decoded.gain.ndim
-            else present(decoded.gain, mask)
-        )
-        if follow and gain is not None:
-            self.codewords.follow(codes, counts, error, gain, ranks)
-        self.codewords.revive(codes, error, 1.0 if gain is None else gain, source, ranks)
+        """Count the codes of the `counted` frames, and choose the codewords' next moves."""
+        codewords, learns = self.codewords, self.codewords.weight.requires_grad
+        codes = codes.where(counted[..., None], ABSENT).flatten(0, 1)
+        error = (z - decoded.output).flatten(0, 1)
+        gain = None if decoded.gain is None else decoded.gain.flatten(0, 1)
+        if learns and follow and self._linear_in_codewords:
+            codewords.follow(codes, error, gain, ranks)
+        else:
+            codewords.observe(codes, ranks)
+        if learns and revive:
+            codewords.revive(codes, error, gain, ranks)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self._calls.known = None
+        super()._load_from_state_dict(*args)
+
+
+def tracking_rate(call: int) -> float:
+    """How far a running statistic moves toward a batch."""
+    return 10 / (min(call, SETTLED_BATCHES) + 19)
 
 
 def draw_stages(stages: int, dropout: float, source: torch.Generator) -> int:
     """All the stages or, with probability `dropout`, a random smaller number."""
-    if stages == 1 or torch.rand((), generator=source) >= dropout:
+    if stages == 1 or torch.rand((), generator=source, device="cpu") >= dropout:
         return stages
-    return int(torch.randint(1, stages, (), generator=source))
+    return int(torch.randint(1, stages, (), generator=source, device="cpu"))

@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -13,9 +12,17 @@ from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import InputError, check_float, check_int
 from nnvq_torch.kernels.nearest import MAX_CODEBOOK_SIZE
-from nnvq_torch.kernels.tracing import compiling
+from nnvq_torch.kernels.precision import full_precision
+from nnvq_torch.kernels.tracing import compiling, exporting
 from nnvq_torch.metrics import code_counts
-from nnvq_torch.quantizers.frames import ABSENT, check_codes, check_input, with_stages
+from nnvq_torch.quantizers.frames import (
+    ABSENT,
+    check_codes,
+    check_finite,
+    check_input,
+    is_finite,
+    with_stages,
+)
 from nnvq_torch.quantizers.progress import Callbacks, Checkpoints, Fitting
 from nnvq_torch.quantizers.settings import FitSettings
 from nnvq_torch.ranks import Ranks
@@ -39,7 +46,7 @@ class Decoded(NamedTuple):
 
     output: Tensor  # [rows, T, dim]
     state: Tensor  # [rows, state_size], after the last present frame
-    gain: Tensor | None  # how much a codeword counts in the output, where that is linear
+    gain: Tensor | None  # [rows, T, dim], how much a codeword counts in the output, if not once
 
 
 class Search(NamedTuple):
@@ -108,17 +115,19 @@ class Quantizer(nn.Module, ABC):
         fitting = Fitting(check_int("seed", seed, 0), callback, checkpoints, ranks)
         chosen = FitSettings.of(settings, self.fit_options)
         data = Sequences.of(data, self.dim)
-        with torch.inference_mode(False), torch.no_grad(), self._full_precision():
+        with torch.inference_mode(False), torch.no_grad(), full_precision(self.like.device):
             self.eval()._fit(data, chosen, fitting)
         return self
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Quantized:
         """Quantize `x`, `[..., T, dim]`; `mask`, `[..., T]`, is true where a frame is present.
 
-        In training mode, unless frozen, the quantizer also adapts to its input.
+        In training mode, unless frozen, the quantizer also adapts to its input. There, input
+        that is not finite gives a loss that is not finite and changes nothing, as `GradScaler`
+        expects; in eval mode it is refused.
         """
         if compiling():
-            # Tracing would unroll the search over time; the host compiles around it instead.
+            # Adapting follows a schedule in Python, so the host compiles around this call.
             return torch.compiler.disable(self._forward)(x, mask)
         return self._forward(x, mask)
 
@@ -164,7 +173,7 @@ class Quantizer(nn.Module, ABC):
         """Decode the next frames of a stream; returns `(x_hat, state)`."""
         codes, layout = check_codes(codes, self.codebook_size, self.stages, self.like)
         state = layout.pack_state(state, self.state_size, self.like)
-        with torch.no_grad(), self._full_precision():
+        with torch.no_grad(), full_precision(self.like.device):
             if codes.numel() == 0:
                 output = state.new_empty((layout.rows, layout.frames, self.dim))
             else:
@@ -242,8 +251,13 @@ class Quantizer(nn.Module, ABC):
         """Decode `[rows, T, stages]`; gradients reach the weights."""
 
     @abstractmethod
-    def _learn(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Codes, detached output and this module's own loss, adapting to `x` if in training."""
+    def _learn(
+        self, x: Tensor, mask: Tensor | None, finite: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Codes, detached output and this module's own loss.
+
+        In training mode, `finite` says whether `x` is, and so whether to adapt to it.
+        """
 
     def _normalise(self, x: Tensor) -> Tensor:
         """From the input's units to the model's."""
@@ -263,12 +277,14 @@ class Quantizer(nn.Module, ABC):
     def _encode(
         self, x: Tensor, mask: Tensor | None, state: Tensor | None, search: Search
     ) -> tuple[Tensor, Tensor]:
-        x, layout = check_input(x, mask, self.dim, self.like)
-        state = layout.pack_state(state, self.state_size, self.like)
+        like = self.like
+        x, layout = check_input(x, mask, self.dim, like)
+        check_finite("x", x)
+        state = layout.pack_state(state, self.state_size, like)
         if x.numel() == 0:
             codes = x.new_empty((layout.rows, layout.frames, self.stages), dtype=torch.int64)
         else:
-            with self._full_precision():
+            with full_precision(x.device):
                 z = self._normalise(layout.pack(x))
                 codes, state = self._search(z, layout.mask, state, search)
         return layout.unpack(with_stages(codes, self.stages), ABSENT), layout.unpack_state(state)
@@ -277,17 +293,22 @@ class Quantizer(nn.Module, ABC):
         x, layout = check_input(x, mask, self.dim, self.like)
         if x.numel() == 0:
             # One absent frame keeps the loss attached to the weights, and the ranks in step.
-            loss = self._forward(x.new_zeros((1, self.dim)), x.new_zeros(1)).loss
+            absent = x.new_zeros(1, dtype=torch.bool)
+            loss = self._forward(x.new_zeros((1, self.dim)), absent).loss
             codes = x.new_empty((*x.shape[:-1], self.stages), dtype=torch.int64)
             return Quantized(x.to(self._output_like.dtype), codes, loss)
-        packed = layout.pack(x)
-        with self._full_precision():
-            codes, output, loss = self._learn(packed.detach(), layout.mask)
-            output = self._restore(output)
-            loss = loss + self.commitment * mean_error(packed, output, layout.mask)
-            loss = loss + self.rate_penalty * mean_error(
-                packed, self._expected(packed), layout.mask
-            )
+        packed, finite = layout.pack(x), None
+        if self.training and not exporting():
+            finite = is_finite(x.detach())
+        else:
+            check_finite("x", x)
+        with full_precision(x.device):
+            codes, output, loss = self._learn(packed.detach(), layout.mask, finite)
+            output, expected = self._restore(output), self._expected(packed)
+            loss = loss.add(mean_error(packed, output, layout.mask), alpha=self.commitment)
+            loss = loss.add(mean_error(packed, expected, layout.mask), alpha=self.rate_penalty)
+        if finite is not None:
+            loss = loss / finite  # so that no gradient is finite either, and the step is skipped
         quantized = (x - x.detach()).add_(layout.unpack(output, 0))
         return Quantized(quantized.to(self._output_like.dtype), layout.unpack(codes, ABSENT), loss)
 
@@ -297,11 +318,6 @@ class Quantizer(nn.Module, ABC):
         with torch.no_grad():
             codes = with_stages(self._search(z, mask, state, search)[0], self.stages)
         return codes, self._decode(codes, mask, state)
-
-    def _full_precision(self) -> AbstractContextManager[Any]:
-        kind = self.like.device.type
-        on = torch.is_autocast_enabled(kind)
-        return torch.autocast(kind, enabled=False) if on else nullcontext()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Convert as any module does, but keep float32 weights when asked for half precision.
@@ -323,11 +339,6 @@ def mean_error(first: Tensor, second: Tensor, mask: Tensor | None) -> Tensor:
     if mask is None:
         return nn.functional.mse_loss(first, second)
     return masked_mean((first - second).square().mean(-1), mask)
-
-
-def present(frames: Tensor, mask: Tensor | None) -> Tensor:
-    """`[rows, T, width]` to `[N, width]`, without the padding."""
-    return frames.flatten(0, 1) if mask is None else frames[mask]
 
 
 def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:

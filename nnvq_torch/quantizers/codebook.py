@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nnvq_torch.clustering.cells import Cells
 from nnvq_torch.clustering.residual import Design, search_stages
 from nnvq_torch.data.sequences import Sequences, design_size
-from nnvq_torch.kernels.cells import Cells
 from nnvq_torch.metrics import decibels, usage_of_counts
-from nnvq_torch.quantizers.adaptive import SETTLED_BATCHES, AdaptiveQuantizer
+from nnvq_torch.quantizers.adaptive import AdaptiveQuantizer
 from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY, Decoded, Search
 from nnvq_torch.quantizers.progress import Fitting, Snapshot
 from nnvq_torch.quantizers.settings import FitSettings
@@ -96,18 +96,18 @@ class CodebookVQ(AdaptiveQuantizer):
             )[:, 0],
         )
         self.codewords.idle.zero_()
-        self.batches_seen.fill_(SETTLED_BATCHES)
+        self._mark_settled()
         fitting.ranks.copy_from(0, self.state_dict().values())
 
     def _search(
         self, z: Tensor, mask: Tensor | None, state: Tensor, search: Search
     ) -> tuple[Tensor, Tensor]:
-        codebooks = self.codewords.weight[: search.stages]
+        codebooks = self.codewords.weight.detach()[: search.stages]
         codes = search_stages(z.flatten(0, 1), codebooks, search.beam)[:, 0]
         return codes.unflatten(0, z.shape[:2]), state
 
     def _decode(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
-        return Decoded(self.codewords.total(codes), state, state.new_ones(()))
+        return Decoded(self.codewords.total(codes), state, None)
 
     def _initialise(self, x: Tensor, mask: Tensor, source: torch.Generator) -> None:
         self.units.reset(x[mask])

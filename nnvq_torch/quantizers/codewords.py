@@ -4,14 +4,15 @@ import torch
 from torch import Tensor, nn
 
 from nnvq_torch.clustering.residual import Design, search_stages
-from nnvq_torch.kernels.cells import cell_sums
-from nnvq_torch.kernels.tracing import exporting
+from nnvq_torch.kernels.cells import cell_sums, look_up
 from nnvq_torch.metrics import CodeUsage, code_counts, usage_of_counts
+from nnvq_torch.quantizers.host import may_hold
 from nnvq_torch.ranks import Ranks
 
 # Both count vectors for each codeword, so that neither depends on the batch size.
 _MEMORY = 100  # how far back a codeword's running mean reaches
 _PATIENCE = 32  # how long a codeword may go unused
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 class Codewords(nn.Module):
@@ -45,29 +46,18 @@ class Codewords(nn.Module):
 
     def total(self, codes: Tensor) -> Tensor:
         """`forward`, added up over the stages."""
-        if exporting():
-            return self(codes).sum(-2)
-        flat = codes.reshape(-1, codes.shape[-1])
-        first = torch.arange(codes.shape[-1], device=codes.device) * self.weight.shape[1]
-        present = (flat >= 0).to(self.weight.dtype)
-        sums = nn.functional.embedding_bag(
-            flat.clamp(min=0) + first,
-            self.weight.flatten(0, 1),
-            mode="sum",
-            per_sample_weights=present,
-        )
-        return sums.unflatten(0, codes.shape[:-1])
+        return look_up(self.weight, codes)
 
     def draw(self, source: torch.Generator | None) -> None:
         """Start from Gaussian codewords, each stage half the size of the one before."""
-        sizes = 0.5 ** torch.arange(len(self.weight))[:, None, None]
-        self.reset(sizes * torch.randn(self.weight.shape, generator=source))
+        sizes = 0.5 ** torch.arange(len(self.weight), device="cpu")[:, None, None]
+        self.reset(sizes * torch.randn(self.weight.shape, generator=source, device="cpu"))
 
     @torch.no_grad()
     def design(self, vectors: Tensor, source: torch.Generator) -> None:
         """Start from a quick LBG design on `[N, dim]` vectors."""
         effort = Design(self.weight.shape[1], beam=8, steps=4)
-        vectors = vectors[torch.randperm(len(vectors), generator=source).to(vectors.device)]
+        vectors = vectors[torch.randperm(len(vectors), generator=source, device="cpu").to(vectors.device)]
         codebooks = self.weight[:0]
         for _ in self.weight:
             codebooks = effort.add_stage(vectors, codebooks, source)
@@ -90,70 +80,71 @@ class Codewords(nn.Module):
         return usage_of_counts(self.counts * (self.idle < _PATIENCE * self.weight.shape[1]))
 
     @torch.no_grad()
-    def apply_pending(self) -> None:
-        """Make the moves that the last `observe` chose."""
-        self.weight.add_(self.pending)
-        self.pending.zero_()
+    def apply_pending(self, wanted: Tensor | None = None) -> None:
+        """Make the moves that the last call chose, unless the flag `wanted` is false."""
+        if wanted is None:
+            self.weight.add_(self.pending)
+            self.pending.zero_()
+        else:
+            self.weight.addcmul_(self.pending, wanted)
+            self.pending.masked_fill_(wanted, 0)
 
     @torch.no_grad()
-    def observe(self, codes: Tensor, ranks: Ranks) -> Tensor:
-        """Record `[N, stages]` codes. Returns how often each occurs, over all ranks."""
-        size = self.weight.shape[1]
-        counts = code_counts(codes, size)
+    def observe(self, codes: Tensor, ranks: Ranks) -> None:
+        """Record `[N, stages]` codes, over all ranks."""
+        counts = code_counts(codes, self.weight.shape[1])
         ranks.add_up([counts])
-        seen = counts.sum(1, keepdim=True)
-        self.counts.mul_(torch.exp(-seen / (_MEMORY * size))).add_(counts)
-        self.idle.add_(seen).masked_fill_(counts > 0, 0)
-        return counts
+        self._record(counts)
 
     @torch.no_grad()
-    def follow(
-        self, codes: Tensor, counts: Tensor, error: Tensor, gain: Tensor, ranks: Ranks
-    ) -> None:
-        """Choose an online k-means move that shrinks `error`, `[N, dim]`.
+    def follow(self, codes: Tensor, error: Tensor, gain: Tensor | None, ranks: Ranks) -> None:
+        """`observe`, and choose an online k-means move that shrinks `error`, `[N, dim]`.
 
-        A codeword counts `gain` times in the output. Gradients alone move a large codebook too
-        slowly to keep up with a host's latents.
+        A codeword counts `gain`, `[N, dim]`, times in the output; None is once. Gradients alone
+        move a large codebook too slowly to keep up with a host's latents.
         """
         stages, size, _ = self.weight.shape
-        weights = gain.square().expand(len(error), -1 if gain.ndim else 1)
-        terms = torch.cat([error * gain, weights], 1)
-        sums = torch.stack([cell_sums(terms, column + 1, size + 1)[1:] for column in codes.T])
-        ranks.add_up([sums])
-        pull, weight = sums.tensor_split([error.shape[1]], -1)
-        # Every stage sees the same error, so together they must not remove it more than once.
-        rate = (counts / self.counts.clamp(min=1)).clamp(max=1 / stages)
-        self.pending.copy_(rate[..., None] * pull / weight.clamp(min=1e-12))
+        terms = error if gain is None else torch.cat([error * gain, gain * gain], 1)
+        sums, counts = cell_sums(terms, codes, size)
+        ranks.add_up([sums, counts])
+        self._record(counts)
+        # A codeword moves by its share of the recent vectors. But every stage sees the same error,
+        # so together they must not remove it more than once.
+        memory = self.counts.maximum(counts * stages).clamp_(min=1)[..., None]
+        if gain is not None:
+            pull, weight = sums.chunk(2, -1)
+            sums = pull / weight.clamp(min=1e-12) * counts[..., None]
+        self.pending.addcdiv_(sums, memory)
 
     @torch.no_grad()
-    def revive(
-        self,
-        codes: Tensor,
-        error: Tensor,
-        gain: Tensor | float,
-        generator: torch.Generator,
-        ranks: Ranks,
-    ) -> None:
-        """Choose to move dead codewords beside those of badly coded vectors.
-
-        `error`, `[N, dim]`, is what the output misses, and a codeword counts `gain` times in it.
-        """
-        _, size, dim = self.weight.shape
+    def revive(self, codes: Tensor, error: Tensor, gain: Tensor | None, ranks: Ranks) -> None:
+        """Choose to move dead codewords beside those of badly coded vectors; see `follow`."""
+        stages, size, dim = self.weight.shape
         dead = self.idle >= _PATIENCE * size
-        if not dead.any():
+        if not may_hold(dead):
             return
-        error = error / gain
+        error = error if gain is None else error / gain
+        odds = error.square().sum(1).where(codes.T >= 0, 0)
+        # A race picks donors in proportion to their odds. Golden steps stand in for random draws,
+        # which is as good for a shuffled batch, and needs no generator on the device.
+        steps = torch.arange(1, odds.numel() + 1, dtype=torch.float64, device=odds.device)
+        race = odds / (steps * _GOLDEN).frac_().log_().neg_().view_as(odds)
+        donors = race.topk(min(size, len(codes)), 1).indices
+        order = dead.cumsum(1) - 1
+        revived = dead & (2 * order < odds.count_nonzero(1)[:, None])
+        donors = donors.gather(1, order.clamp_(0, donors.shape[1] - 1))
         # In many dimensions a codeword placed on a vector would win that vector and no other.
+        # The cap keeps one outlier from planting a codeword far outside the data.
         reach = min(1, 1.5 / dim**0.5)
-        for stage, column in enumerate(codes.T):
-            odds = (error.square().sum(1) * (column >= 0)).cpu()
-            words = dead[stage].nonzero()[: (int((odds > 0).sum()) + 1) // 2, 0]
-            race = odds / torch.empty_like(odds).exponential_(generator=generator)
-            donors = race.topk(len(words)).indices.to(codes.device)
-            # The cap keeps one outlier from planting a codeword far outside the data.
-            steps = (reach * error[donors]).renorm(2, 0, dim**0.5)
-            places = self.weight[stage, column[donors]] + steps
-            self.pending[stage, words] = places - self.weight[stage, words]
-            self.idle[stage, words] = 0
-            self.counts[stage, words] = 0
+        moves = (reach * error[donors.flatten()]).renorm(2, 0, dim**0.5).view(stages, size, dim)
+        homes = codes.T.gather(1, donors).clamp_(min=0)[..., None].expand_as(moves)
+        moves += self.weight.gather(1, homes) - self.weight
+        self.pending.copy_(moves.where(revived[..., None], self.pending))
+        self.idle.masked_fill_(revived, 0)
+        self.counts.masked_fill_(revived, 0)
         ranks.copy_from(0, [self.pending, self.idle, self.counts])
+
+    def _record(self, counts: Tensor) -> None:
+        seen, recent = counts.sum(1, keepdim=True), self.counts
+        torch.addcmul(counts, recent, (seen / -(_MEMORY * recent.shape[1])).exp_(), out=recent)
+        self.idle.add_(seen).masked_fill_(counts > 0, 0)

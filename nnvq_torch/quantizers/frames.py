@@ -9,6 +9,7 @@ from torch import Tensor
 from nnvq_torch.data.sequences import MAX_MAGNITUDE
 from nnvq_torch.errors import InputError
 from nnvq_torch.kernels.tracing import exporting
+from nnvq_torch.quantizers.host import may_hold
 
 ABSENT = -1
 
@@ -23,7 +24,7 @@ class Layout:
         self.leading, self.frames = shape[:-1], shape[-1]
         self.rows = math.prod(self.leading)
         self.mask: Tensor | None = None  # [rows, T] after packing; None if all are present
-        if mask is not None and (exporting() or not mask.all()):
+        if mask is not None and (exporting() or may_hold(~mask)):
             mask = mask.reshape(self.rows, self.frames)
             present = mask.long().cumsum(1)
             time = torch.arange(self.frames, device=mask.device)
@@ -53,7 +54,7 @@ class Layout:
             raise InputError(
                 f"state must have shape {(*self.leading, size)}, got {tuple(state.shape)}"
             )
-        _check_finite("state", state)
+        check_finite("state", state)
         return state.detach().to(like.dtype).reshape(self.rows, size)
 
     def unpack_state(self, state: Tensor) -> Tensor:
@@ -62,7 +63,7 @@ class Layout:
 
 
 def check_input(x: Any, mask: Any, dim: int, like: Tensor) -> tuple[Tensor, Layout]:
-    """`x` as `[..., T, dim]` in the dtype of `like`, with zeros under the mask."""
+    """`x` as `[..., T, dim]` in the dtype of `like`, with zeros under the mask. Its values are not checked."""
     x = _as_tensor("x", x, like)
     if x.ndim < 2 or x.shape[-1] != dim:
         raise InputError(f"x must be [..., T, {dim}], got shape {tuple(x.shape)}")
@@ -75,7 +76,6 @@ def check_input(x: Any, mask: Any, dim: int, like: Tensor) -> tuple[Tensor, Layo
             raise InputError(f"mask must hold only 0 and 1, got {mask[mask != mask.bool()][0]}")
         mask = mask.bool()
         x = x.masked_fill(~mask[..., None], 0)
-    _check_finite("x", x)
     return x, Layout(x.shape[:-1], mask)
 
 
@@ -116,7 +116,13 @@ def _as_tensor(name: str, value: Any, like: Tensor) -> Tensor:
     return value
 
 
-def _check_finite(name: str, values: Tensor) -> None:
+def is_finite(values: Tensor) -> Tensor:
+    """Whether `check_finite` would pass, as a flag that stays on the device."""
+    return values.abs().amax() <= MAX_MAGNITUDE
+
+
+def check_finite(name: str, values: Tensor) -> None:
+    """Refuse NaN, and values too large for float32's sums."""
     if exporting() or values.numel() == 0:
         return
     values = values.detach()

@@ -10,14 +10,12 @@ from torch import Tensor, nn
 
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import check_int
-from nnvq_torch.kernels.nearest import block_elements
+from nnvq_torch.kernels.forms import block_elements
 from nnvq_torch.kernels.tracing import exporting
-from nnvq_torch.metrics import decibels
-from nnvq_torch.quantizers.adaptive import SETTLED_BATCHES, AdaptiveQuantizer, draw_stages
+from nnvq_torch.quantizers.adaptive import AdaptiveQuantizer, draw_stages
 from nnvq_torch.quantizers.base import Decoded, Search, masked_mean
 from nnvq_torch.quantizers.progress import Fitting
 from nnvq_torch.quantizers.scoring import recovers, score
-from nnvq_torch.quantizers.search import Step, beam_search
 from nnvq_torch.quantizers.settings import FitSettings
 from nnvq_torch.quantizers.streams import Batch, Streams
 from nnvq_torch.quantizers.training import Outcome, Phase, Trainer
@@ -54,8 +52,6 @@ class Plan(NamedTuple):
 class NeuralQuantizer(AdaptiveQuantizer):
     """A quantizer whose decoder is a network with state."""
 
-    _state_sizes: list[int]  # of the parts that the search keeps apart
-
     def _fit(self, data: Sequences, settings: FitSettings, fitting: Fitting) -> None:
         plan = self._plan(data, settings)
         check_int("batch_size", plan.batch_size, fitting.ranks.count)
@@ -72,10 +68,6 @@ class NeuralQuantizer(AdaptiveQuantizer):
         self.codewords.pending.zero_()
 
     @abstractmethod
-    def _stepper(self, search: Search, frames: int) -> Step:
-        """The decoder's step, prepared for a search of `frames` frames in all."""
-
-    @abstractmethod
     def _decode_block(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
         """`_decode`, for few enough frames to hold every state."""
 
@@ -87,10 +79,6 @@ class NeuralQuantizer(AdaptiveQuantizer):
     def _path_work(self) -> int:
         """About how many distance terms the search computes for each path and frame."""
 
-    @abstractmethod
-    def _path_elements(self) -> int:
-        """About how many numbers the search holds for each path."""
-
     def _emphasis(self, search: Search) -> Tensor | float:
         """Weights on each dimension's error, in this search and in training with it."""
         return 1.0
@@ -99,26 +87,8 @@ class NeuralQuantizer(AdaptiveQuantizer):
         """This model's own choices for `fit`."""
         return FitSettings()
 
-    def _search(
-        self, z: Tensor, mask: Tensor | None, state: Tensor, search: Search
-    ) -> tuple[Tensor, Tensor]:
-        parts = state.split_with_sizes(self._state_sizes, 1)
-        if exporting():
-            return beam_search(self._stepper(search, 0), z, mask, parts, search.lookahead)
-        rows = max(1, 4 * block_elements(z.device) // (search.beam * self._path_elements()))
-        with torch.inference_mode():  # small operations cost a third less in it
-            step = self._stepper(search, z.shape[0] * z.shape[1])
-            if len(z) <= rows:
-                found = [beam_search(step, z, mask, parts, search.lookahead)]
-            else:
-                found = [
-                    beam_search(step, z[b], _part(mask, b), [p[b] for p in parts], search.lookahead)
-                    for b in (slice(first, first + rows) for first in range(0, len(z), rows))
-                ]
-        return torch.cat([codes for codes, _ in found]), torch.cat([last for _, last in found])
-
     def _decode(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
-        at_once = 1 + 2 * block_elements(codes.device) // max(self.state_size, self.dim)
+        at_once = 1 + 8 * block_elements(codes.device) // max(self.state_size, self.dim)
         if exporting() or codes[..., 0].numel() <= at_once:
             return self._decode_block(codes, mask, state)
         if len(codes) > at_once:
@@ -154,7 +124,7 @@ class NeuralQuantizer(AdaptiveQuantizer):
     def _start(self, sample: Sequences, source: torch.Generator, ranks: Ranks) -> None:
         self._draw_weights(source)
         self._initialise(*sample.padded(self.like), source)
-        self.batches_seen.fill_(SETTLED_BATCHES)
+        self._mark_settled()
         ranks.copy_from(0, self.state_dict().values())
 
     def _phases(self, plan: Plan, held_out: Sequences, ranks: Ranks) -> list[Phase]:
@@ -169,22 +139,23 @@ class NeuralQuantizer(AdaptiveQuantizer):
             state_size=self.state_size,
             validate=lambda: score(self, held_out, encode).snr_db,
             is_sound=lambda: not self.state_size or recovers(self, held_out),
+            draw_stages=functools.partial(draw_stages, self.stages, plan.stage_dropout),
+            replayable=True,
         )
         return [decoder]
 
     def _decoder_objective(
-        self, plan: Plan, ranks: Ranks, batch: Batch, state: Tensor, source: torch.Generator
+        self, plan: Plan, ranks: Ranks, batch: Batch, state: Tensor, stages: int
     ) -> Outcome:
         """Search for codes, then measure the error with those codes held fixed."""
         z, mask = batch.z, batch.mask
         self.codewords.apply_pending()
-        stages = draw_stages(self.stages, plan.stage_dropout, source)
         search = self.search_settings(plan.beam, plan.window, stages)
-        codes, decoded = self._quantize(z, None if mask.all() else mask, state, search)
+        codes, decoded = self._quantize(z, mask, state, search)
         usual = mask & ~batch.shocked[:, None]
-        self._tend_codewords(z, usual, codes, decoded, source, ranks, follow=False)
+        self._tend_codewords(z, usual, codes, decoded, ranks, follow=False, revive=True)
         errors = decoded.output - z
-        counted = usual if usual.any() else mask
+        counted = usual.where(usual.any(), mask)
         typical = masked_mean(errors.detach().square().mean(-1), counted).clamp(min=1e-10)
         relative = (errors * self._emphasis(search)).square().mean(-1) / typical
         # Rare large errors are mostly noise, so past a point a frame pulls no harder. Shocked
@@ -194,10 +165,10 @@ class NeuralQuantizer(AdaptiveQuantizer):
         loss = masked_mean(weights * relative, mask)
         used, perplexity = self.usage()
         metrics = {
-            "loss": float(typical),
-            "train_snr_db": decibels(1, float(typical)),
-            "code_usage": float(used.mean()),
-            "perplexity": float(perplexity.mean()),
+            "loss": typical,
+            "train_snr_db": -10 * typical.log10(),
+            "code_usage": used.mean(),
+            "perplexity": perplexity.mean(),
         }
         return Outcome(loss, decoded.state, metrics)
 
@@ -213,9 +184,14 @@ def _join(parts: list[Decoded], axis: int, state: Tensor) -> Decoded:
     return Decoded(output, state, torch.cat(gains, axis) if gains else None)
 
 
-def last_present(values: Tensor, start: Tensor, mask: Tensor | None) -> Tensor:
-    """Each row's value, of `[T, rows, size]`, at its last present frame; `start` if it has none."""
+def last_present(values: Tensor, mask: Tensor | None) -> Tensor:
+    """Each row's value, of `[rows, T, ...]`, at its last present frame, or else at its first."""
     if mask is None:
-        return values[-1]
-    last = mask.long().sum(1)[None, :, None].expand(1, -1, values.shape[-1])
-    return torch.cat([start[None], values]).gather(0, last)[0]
+        return values[:, -1]
+    rows = torch.arange(values.shape[0], device=values.device)
+    return values[rows, (mask.long().sum(1) - 1).clamp(min=0)]
+
+
+def next_state(reached: Tensor, state: Tensor, mask: Tensor | None) -> Tensor:
+    """`reached`, `[rows, state_size]`, but `state` still in the rows that have no frame."""
+    return reached if mask is None else reached.where(mask[:, :1], state)

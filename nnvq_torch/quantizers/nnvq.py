@@ -9,20 +9,23 @@ from torch import Tensor, nn
 
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import check_int
-from nnvq_torch.kernels.nearest import nearest
-from nnvq_torch.kernels.paths import Extensions, cheapest, follow
+from nnvq_torch.kernels.beam import Extensions, State, beam_search, cheapest, follow
+from nnvq_torch.kernels.decoder import soft_limit
+from nnvq_torch.kernels.forms import block_elements
+from nnvq_torch.kernels.nearest import nearest_codewords
+from nnvq_torch.kernels.replay import can_replay, over_spans
 from nnvq_torch.kernels.tracing import exporting
 from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY, Decoded, Search, mean_error
-from nnvq_torch.quantizers.memory import draw_linear, soft_limit
+from nnvq_torch.quantizers.memory import draw_linear
 from nnvq_torch.quantizers.neural import (
     MAX_HIDDEN,
     NeuralQuantizer,
     Plan,
     last_present,
+    next_state,
 )
 from nnvq_torch.quantizers.progress import Fitting
 from nnvq_torch.quantizers.scoring import score
-from nnvq_torch.quantizers.search import State, Step
 from nnvq_torch.quantizers.settings import FitSettings
 from nnvq_torch.quantizers.streams import Batch
 from nnvq_torch.quantizers.training import Outcome, Phase
@@ -31,6 +34,7 @@ from nnvq_torch.ranks import Ranks
 _MAX_FEEDBACK_GAIN = 0.995
 _GREEDY = Search(beam=1, lookahead=0, stages=1)
 _FEW_VALUES = 2048  # below this, one slow call beats the four of `soft_limit`
+_REPLAYED_FRAMES = 16  # in one CUDA graph
 _ENCODER_SHARE = 0.2  # of the training steps
 
 
@@ -47,18 +51,23 @@ class Network(nn.Module):
         """Outputs for `[rows, T, dim]`, and the state after each row's last present frame."""
         if self.feedback is None:
             return self.output(soft_limit(self.input(x))), state
-        feedback, hidden, history = self.contraction(), state, []
-        for drive in self.input(x).unbind(1):
-            hidden = self.advance(drive, hidden, feedback)
-            history.append(hidden)
-        states = torch.stack(history)
-        return self.output(states).transpose(0, 1), last_present(states, state, mask)
+        feedback = self.contraction()
+
+        def run(hidden: Tensor, drives: Tensor) -> tuple[Tensor, Tensor]:
+            history = [hidden := self.advance(drive, hidden, feedback) for drive in drives.unbind(1)]
+            return hidden, torch.stack(history, 1)
+
+        if can_replay(x) and not torch.is_grad_enabled():
+            states = over_spans(run, _REPLAYED_FRAMES, state, self.input(x))[1]
+        else:
+            states = run(state, self.input(x))[1]
+        return self.output(states), next_state(last_present(states, mask), state, mask)
 
     @staticmethod
     def advance(drive: Tensor, hidden: Tensor, feedback: Tensor) -> Tensor:
         """The next hidden values, from `drive` = W x + b."""
         total = drive + hidden @ feedback
-        few = not exporting() and total.numel() < _FEW_VALUES
+        few = not exporting() and (total.numel() < _FEW_VALUES or not total.is_cpu)
         return total.tanh_() if few else soft_limit(total)
 
     def contraction(self) -> Tensor:
@@ -79,7 +88,7 @@ class Network(nn.Module):
         draw_linear(self.input, source, gain=0.5)
         draw_linear(self.output, source)
         if self.feedback is not None:
-            noise = torch.empty(self.feedback.shape).normal_(generator=source)
+            noise = torch.empty(self.feedback.shape, device="cpu").normal_(generator=source)
             self.feedback.copy_(noise * 0.1 / len(noise) ** 0.5)
 
 
@@ -91,6 +100,8 @@ class NNVQ(NeuralQuantizer):
     is the codeword nearest to the encoder's output (eq. 3). `learn_codebook=False` leaves the
     codebook as drawn. See `Quantizer` for `commitment` and `rate_penalty`.
     """
+
+    _linear_in_codewords = False
 
     def __init__(
         self,
@@ -121,7 +132,6 @@ class NNVQ(NeuralQuantizer):
         self.recurrent, self.learn_codebook = bool(recurrent), bool(learn_codebook)
         self.use_encoder = bool(use_encoder)
         self.state_size = self.hidden if recurrent else 0
-        self._state_sizes = [self.state_size]
         self.encoder = Network(self.dim, self.hidden, self.recurrent)
         self.decoder = Network(self.dim, self.hidden, self.recurrent)
         self._draw_first_weights()
@@ -142,20 +152,16 @@ class NNVQ(NeuralQuantizer):
         if not self.use_encoder:
             return self._search_decoder(z, mask, state, search)
         mapped, state = self.encoder(z, mask, state)
-        return nearest(mapped, self.codewords.weight[0])[..., None], state
+        return _nearest_codes(mapped, self.codewords.weight[0]), state
 
     @torch.no_grad()
     def _search_decoder(
         self, z: Tensor, mask: Tensor | None, state: Tensor, search: Search
     ) -> tuple[Tensor, Tensor]:
-        if self.recurrent:
-            return super()._search(z, mask, state, search)
-        outputs, _ = self.decoder(self.codewords.weight[0], None, state)
-        return nearest(z, outputs)[..., None], state
-
-    def _stepper(self, search: Search, frames: int) -> Step:
-        decoder, feedback = self.decoder, self.decoder.contraction()
-        drives = decoder.input(self.codewords.weight[0])
+        decoder, words = self.decoder, self.codewords.weight[0]
+        if not self.recurrent:
+            return _nearest_codes(z, decoder(words, None, state)[0]), state
+        feedback, drives = decoder.contraction(), decoder.input(words)
         kept = search.beam if search.lookahead else 1
 
         def step(x: Tensor, state: State, cost: Tensor) -> tuple[Extensions, State]:
@@ -167,7 +173,21 @@ class NNVQ(NeuralQuantizer):
             position = paths.parent * self.codebook_size + paths.codes[..., 0]
             return paths, [follow(hidden.flatten(1, 2), position).flatten(0, 1)]
 
-        return step
+        if exporting():
+            return beam_search(step, z, mask, [state], search.lookahead)
+        path_elements = self.codebook_size * (self.hidden + self.dim)
+        rows = max(1, 4 * block_elements(z.device) // (search.beam * path_elements))
+
+        def run(state: Tensor, z: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+            return beam_search(step, z, mask, [state], search.lookahead, rows)[::-1]
+
+        inputs = [z] if mask is None else [z, mask]
+        with torch.inference_mode():  # small operations cost a third less in it
+            if kept == 1 and can_replay(z):
+                state, codes = over_spans(run, _REPLAYED_FRAMES, state, *inputs)
+            else:
+                state, codes = run(state, *inputs)
+        return codes.clone(), state.clone()  # or autograd could not keep them
 
     def _decode_block(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
         output, state = self.decoder(self.codewords(codes)[..., 0, :], mask, state)
@@ -175,9 +195,6 @@ class NNVQ(NeuralQuantizer):
 
     def _path_work(self) -> int:
         return self.codebook_size * self.hidden * (self.dim + 8)
-
-    def _path_elements(self) -> int:
-        return self.codebook_size * (self.hidden + self.dim)
 
     def _loss(self, z: Tensor, mask: Tensor | None, codes: Tensor, decoded: Decoded) -> Tensor:
         """Both networks' losses, so that a host trains both."""
@@ -207,16 +224,17 @@ class NNVQ(NeuralQuantizer):
             validate=validate,
             score_name="encoder_validation_snr_db",
             prepare=self._align_codebook,
+            replayable=True,
         )
         decoder = super()._phases(plan._replace(steps=plan.steps - steps), held_out, ranks)
         return [*decoder, encoder] if steps else decoder
 
-    def _encoder_objective(self, batch: Batch, state: Tensor, _: torch.Generator) -> Outcome:
+    def _encoder_objective(self, batch: Batch, state: Tensor, _: int) -> Outcome:
         decoder_state, encoder_state = state.tensor_split(2, -1)
         codes, decoder_state = self._search_decoder(batch.z, batch.mask, decoder_state, _GREEDY)
         loss, encoder_state = self._encoder_loss(batch.z, batch.mask, codes, encoder_state)
         state = torch.cat([decoder_state, encoder_state], -1)
-        return Outcome(loss, state, {"encoder_loss": float(loss.detach())})
+        return Outcome(loss, state, {"encoder_loss": loss.detach()})
 
     @contextmanager
     def _choosing(self, by_encoder: bool) -> Iterator[None]:
@@ -265,3 +283,8 @@ class NNVQ(NeuralQuantizer):
 
     def _initialise(self, x: Tensor, mask: Tensor, source: torch.Generator) -> None:
         self.units.reset(x[mask])
+
+
+def _nearest_codes(x: Tensor, codebook: Tensor) -> Tensor:
+    """`[rows, T, dim]` to `[rows, T, 1]`."""
+    return nearest_codewords(x.flatten(0, 1), codebook).view(*x.shape[:2], 1)

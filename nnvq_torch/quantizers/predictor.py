@@ -1,9 +1,11 @@
 """The linear part of the prediction: fitted by least squares, and stable by construction."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from nnvq_torch.quantizers.base import present
+from nnvq_torch.quantizers.host import HostCopy, to_device
 from nnvq_torch.ranks import Ranks
 
 # The predictor is fed quantized values. Fitting it as if they held this much noise, as a share of
@@ -37,49 +39,67 @@ class LinearPredictor(nn.Module):
         self.register_buffer("emphasis", torch.ones(dim))
         self.register_buffer("moments", torch.zeros(3, dim, dim))  # before², before·after, after²
         self.register_buffer("pairs", torch.zeros(()))  # how many the moments rest on
+        self._on_host = HostCopy()
 
     @torch.no_grad()
-    def observe(self, z: Tensor, mask: Tensor | None, rate: float, ranks: Ranks) -> None:
-        """Take in normalised sequences `[rows, T, dim]`, forgetting a share `rate` of the past."""
-        paired = None if mask is None else mask[:, 1:]
-        before, after = present(z[:, :-1], paired), present(z[:, 1:], paired)
-        sums = torch.stack([before.T @ before, before.T @ after, after.T @ after])
-        count = z.new_full((), len(before))
-        ranks.add_up([sums, count])
-        self.pairs.mul_(1 - rate).add_(count)
-        self.moments.lerp_(sums / count.clamp(min=1), count / self.pairs.clamp(min=1))
+    def observe(self, z: Tensor, counted: Tensor, rate: float, ranks: Ranks) -> None:
+        """Take in normalised sequences `[rows, T, dim]`, forgetting a share `rate` of the past.
 
-    @torch.no_grad()
-    def refit(self) -> None:
-        """Solve for the matrices.
-
-        In whitened coordinates the predictor's singular values are correlations. Capping them
-        below one makes the loop a contraction, and dropping those that chance explains leaves
-        unordered data with no prediction at all.
+        Only each row's leading frames that are `counted` matter. With no pair, nothing is forgotten.
         """
-        before, cross, after = self.moments.cpu().double()
-        dim, pairs = len(before), float(self.pairs)
-        if pairs <= 4 * dim or before.trace() <= 0:
-            self.matrices.zero_()
-            self.innovation.fill_(1)
-            self.emphasis.fill_(1)
-            return
-        covariance = (before + after) / 2
-        floor = _MIN_INNOVATION**2 * covariance.trace() / dim * torch.eye(dim)
-        noise = _NOISE * _error(torch.linalg.solve(covariance + floor, cross), before, cross, after)
-        root = torch.linalg.cholesky(covariance + floor + noise / dim * torch.eye(dim))
-        whiten = root.inverse()
-        left, correlations, right = torch.linalg.svd(whiten @ cross @ whiten.T)
-        chance = 4 * dim / pairs
-        correlations = ((correlations.square() - chance).clamp(min=0) / (1 - chance)).sqrt()
-        first, later = (
-            whiten.T @ (left * correlations.clamp(max=pole)) @ right @ root.T
-            for pole in (_MAX_POLE, _MAX_LATER_POLE)
-        )
-        share = _error(first, before, cross, after) / covariance.trace()
-        self.matrices.copy_(torch.stack([first, later]))
-        self.emphasis.copy_((1 + _CARRY * first.square().sum(1)).clamp(max=_MAX_CARRY).sqrt())
-        self.innovation.copy_(share.sqrt().clamp(_MIN_INNOVATION, 1))
+        paired = counted[:, 1:, None]
+        before, after = (part.where(paired, 0).flatten(0, 1) for part in (z[:, :-1], z[:, 1:]))
+        sums = torch.stack([before.T @ before, before.T @ after, after.T @ after])
+        count = paired.sum(dtype=z.dtype)
+        ranks.add_up([sums, count])
+        self.pairs.addcmul_(self.pairs, count.sign(), value=-rate).add_(count)
+        self.moments.lerp_(sums / count.clamp(min=1), count / self.pairs.clamp(min=1))
+        self._on_host.forget()
+
+    def prepare_refit(self) -> None:
+        """Send the moments to the host, so that a later `refit` need not wait for a GPU."""
+        self._on_host.send_for(self.moments, self.pairs)
+
+    @torch.no_grad()
+    def refit(self, wanted: Tensor | None = None) -> None:
+        """Solve for the matrices, and take them unless the flag `wanted` is false."""
+        moments, pairs = self._on_host.take(self.moments, self.pairs)
+        solution = _solve(*moments.double(), pairs.tolist())  # type: ignore[call-arg]
+        for buffer, value in zip((self.matrices, self.emphasis, self.innovation), solution, strict=True):
+            value = to_device(value, buffer)
+            buffer.copy_(value if wanted is None else value.where(wanted, buffer))
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self._on_host.forget()
+        super()._load_from_state_dict(*args)
+
+
+def _solve(before: Tensor, cross: Tensor, after: Tensor, pairs: float) -> tuple[Tensor, ...]:
+    """The matrices, emphasis and innovation, from moments in float64 on the CPU.
+
+    In whitened coordinates the predictor's singular values are correlations. Capping them
+    below one makes the loop a contraction, and dropping those that chance explains leaves
+    unordered data with no prediction at all.
+    """
+    dim = len(before)
+    if pairs <= 4 * dim or not before.numpy().any():
+        return before.new_zeros((2, dim, dim)), before.new_ones(dim), before.new_ones(())
+    covariance, identity = (before + after) / 2, before.new_ones(dim).diag()
+    floor = _MIN_INNOVATION**2 * covariance.trace() / dim * identity
+    noise = _NOISE * _error(torch.linalg.solve(covariance + floor, cross), before, cross, after)
+    root = torch.linalg.cholesky(covariance + floor + noise / dim * identity)
+    whiten = torch.linalg.solve_triangular(root, identity, upper=False)
+    white = whiten @ cross @ whiten.T
+    squares, axes = torch.linalg.eigh(white.T @ white)  # several times as fast as an SVD
+    chance = 4 * dim / pairs
+    correlations = ((squares - chance).clamp(min=0) / (1 - chance)).sqrt()
+    left, right = whiten.T @ white @ (axes / squares.clamp(min=chance).sqrt()), (root @ axes).T
+    first, later = (
+        left * correlations.clamp(max=pole) @ right for pole in (_MAX_POLE, _MAX_LATER_POLE)
+    )
+    share = _error(first, before, cross, after) / covariance.trace()
+    emphasis = (1 + _CARRY * first.square().sum(1)).clamp(max=_MAX_CARRY).sqrt()
+    return torch.stack([first, later]), emphasis, share.sqrt().clamp(_MIN_INNOVATION, 1)
 
 
 def _error(matrix: Tensor, before: Tensor, cross: Tensor, after: Tensor) -> Tensor:

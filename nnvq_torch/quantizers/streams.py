@@ -58,10 +58,9 @@ class Streams:
         like = self._units.mean
         x, mask = self._data.parts(sequence, offset, self._window).padded(like)
         self.cursors["offset"] += self._window
-        gains, levels = torch.tensor(gain).to(like), torch.tensor(level).to(like)
+        gains, levels = torch.from_numpy(np.stack([gain, level])).to(like)
         z = torch.addcmul(levels[:, None], self._units.normalise(x), gains[:, None])
-        flags = (torch.tensor(values, device=like.device) for values in (fresh[rows], shocked))
-        return Batch(z, mask, *flags)
+        return Batch(z, mask, *torch.from_numpy(np.stack([fresh[rows], shocked])).to(like.device))
 
     def _move(self, rng: np.random.Generator) -> np.ndarray:
         """Send some cursors to new places. Returns which ones also forget their state."""

@@ -1,7 +1,7 @@
 """The gradient training loop of the neural quantizers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from nnvq_torch.errors import InputError
+from nnvq_torch.kernels.forms import choose_form
+from nnvq_torch.kernels.replay import Replayed
 from nnvq_torch.optim.annealed import AnnealedOptimizer
 from nnvq_torch.quantizers.progress import Fitting, Snapshot, prefixed, section
 from nnvq_torch.quantizers.streams import Batch, Streams
@@ -27,7 +29,7 @@ class Outcome(NamedTuple):
 
     loss: Tensor
     state: Tensor
-    metrics: dict[str, float]
+    metrics: dict[str, Tensor]  # scalars
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,15 @@ class Phase:
     steps: int
     network: list[nn.Parameter]
     codebook: list[nn.Parameter]
-    objective: Callable[[Batch, Tensor, torch.Generator], Outcome]  # of a batch and its state
+    objective: Callable[[Batch, Tensor, int], Outcome]  # of a batch, its state and its stages
     state_size: int
     validate: Callable[[], float]  # the best-scoring weights are kept
     # Weights that fail this are kept only if there are no others.
     is_sound: Callable[[], bool] = lambda: True
     score_name: str = "validation_snr_db"
     prepare: Callable[[], None] | None = None  # runs once, before the first step
+    draw_stages: Callable[[torch.Generator], int] = lambda _: 1  # how many a step uses
+    replayable: bool = False  # whether the objective keeps the rules of `Replayed`
 
 
 @dataclass
@@ -84,6 +88,10 @@ class _PhaseRun:
             count * ranks.rank // ranks.count, count * (ranks.rank + 1) // ranks.count
         )
         self.states = self.parameters[0].new_zeros((count, phase.state_size))
+        # The torch forms may wait for the host, and ranks for each other.
+        replays = phase.replayable and ranks.count == 1 and choose_form(self.states) == "triton"
+        self.gradients = Replayed(self._gradients) if replays else self._gradients
+        self.metric_names: list[str] = []
         self.done, self.best_score = 0, -math.inf
         self.best: dict[str, Tensor] = {}
         if snapshot is None:
@@ -135,18 +143,33 @@ class _PhaseRun:
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         batch = trainer.streams.batch(step, self.rows)
-        state = self.states[self.rows].masked_fill(batch.fresh[:, None], 0)
-        loss, state, metrics = self.phase.objective(
-            batch, state, generator(self.fitting.seed, step)
+        figures, *gradients = self.gradients(
+            *batch, self.phase.draw_stages(generator(self.fitting.seed, step))
         )
-        self.states[self.rows] = state.detach()
-        self.optimizer.zero_grad()
-        (loss / self.ranks.count).backward()
-        self.ranks.add_up(p.grad for p in self.parameters if p.grad is not None)
-        if not nn.utils.clip_grad_norm_(self.parameters, 1.0).isfinite():
-            raise InputError(f"training diverged at step {step}: lower the learning rate")
+        for parameter, gradient in zip(self.parameters, gradients, strict=True):
+            parameter.grad = gradient
         self.optimizer.step()
+        norm, *values = figures.tolist()
+        if not math.isfinite(norm):
+            raise InputError(f"training diverged at step {step}: lower the learning rate")
+        metrics = dict(zip(self.metric_names, values, strict=True))
         return {**metrics, "learning_rate": rate, "temperature": self.optimizer.temperature}
+
+    def _gradients(
+        self, z: Tensor, mask: Tensor, fresh: Tensor, shocked: Tensor, stages: int
+    ) -> Sequence[Tensor]:
+        """The gradient's norm and the metrics in one tensor, and then the clipped gradients."""
+        state = self.states[self.rows].masked_fill(fresh[:, None], 0)
+        loss, state, metrics = self.phase.objective(Batch(z, mask, fresh, shocked), state, stages)
+        self.states[self.rows] = state.detach()
+        found = torch.autograd.grad(loss / self.ranks.count, self.parameters, materialize_grads=True)
+        flat = torch.cat([gradient.flatten() for gradient in found])
+        self.ranks.add_up([flat])
+        norm = torch.linalg.vector_norm(flat)
+        parts = flat.div_(norm.clamp(min=1)).split([p.numel() for p in self.parameters])
+        self.metric_names = list(metrics)
+        figures = torch.stack([norm, *(value.to(norm) for value in metrics.values())])
+        return [figures, *map(Tensor.view_as, parts, self.parameters)]
 
     def _validate(self) -> float:
         self.optimizer.shift_transient_noise(-1)
@@ -169,10 +192,11 @@ class _PhaseRun:
         self.ranks.add_up([states])
         optimizer = self.optimizer.state_dict()
         cursors = {
-            name: torch.tensor(value) for name, value in self.trainer.streams.cursors.items()
+            name: torch.from_numpy(value.copy()) for name, value in self.trainer.streams.cursors.items()
         }
         tensors = {"states": states} | prefixed("cursors", cursors)
         tensors |= prefixed("model", self.model.state_dict()) | prefixed("best", self.best)
+        tensors |= prefixed("noise", optimizer["anneal_noise"])
         for index, moments in optimizer["state"].items():
             tensors |= prefixed(f"optimizer/{index}", moments)
         notes = {"groups": optimizer["param_groups"], "moments": list(optimizer["state"])}
@@ -187,4 +211,5 @@ class _PhaseRun:
         for name, value in section("cursors", tensors).items():
             self.trainer.streams.cursors[name][:] = value.numpy()
         moments = {index: section(f"optimizer/{index}", tensors) for index in notes["moments"]}
-        self.optimizer.load_state_dict({"state": moments, "param_groups": notes["groups"]})
+        stored = {"state": moments, "param_groups": notes["groups"]}
+        self.optimizer.load_state_dict(stored | {"anneal_noise": section("noise", tensors)})

@@ -106,7 +106,7 @@ class TreeVQ(Quantizer):
         return HuffmanCode(self.code_lengths.cpu().numpy())
 
     def prepare_export(self) -> None:
-        _ = self.tree.search.table, self.tree.levels, self.tree.codes, self.tree.leaves
+        _ = self.tree.search, self.tree.levels, self.tree.codes, self.tree.leaves
 
     def mean_bits(self, counts: Tensor) -> float:
         bits = (counts[0] * self.code_lengths.to(counts.device)).sum()
@@ -165,14 +165,15 @@ class TreeVQ(Quantizer):
     def _search(
         self, z: Tensor, mask: Tensor | None, state: Tensor, search: Search
     ) -> tuple[Tensor, Tensor]:
-        nodes = self.tree.descend(z.flatten(0, 1), search.beam)
-        return self.tree.codes.index_select(0, nodes).reshape(*z.shape[:2], 1), state
+        tree = self.tree
+        nodes = tree.descend(z.flatten(0, 1), search.beam)
+        return tree.codes.index_select(0, nodes).reshape(*z.shape[:2], 1), state
 
     def _decode(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
         nodes = self.tree.leaves[codes[..., 0].clamp(min=0)]
         return Decoded(torch.nn.functional.embedding(nodes, self.centres), state, None)
 
-    def _learn(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _learn(self, x: Tensor, mask: Tensor | None, finite: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         codes, decoded = self._quantize(x, mask, x.new_zeros((len(x), 0)), self.search_settings())
         return codes, decoded.output, x.new_zeros(())
 

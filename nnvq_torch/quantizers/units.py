@@ -35,9 +35,10 @@ class Units(nn.Module):
     def reset(self, vectors: Tensor) -> None:
         """Measure `[N, dim]` vectors, with rare wild values cut back."""
         probe = vectors[:: 1 + len(vectors) // _PROBE]
-        centre = probe.median(0).values
+        # On a GPU, torch's median is refused among deterministic algorithms.
+        centre = probe.median(0).values if probe.is_cpu else probe.msort()[(len(probe) - 1) // 2]
         sizes = (probe - centre).abs().amax(1)
-        limit = _OUTLIER * float(sizes.kthvalue(len(sizes) - len(sizes) // 500).values)
+        limit = _OUTLIER * float(sizes.topk(1 + len(sizes) // 500).values[-1])
         offsets = (vectors - centre).clamp_(-limit or None, limit or torch.inf)
         self.mean.copy_(centre + offsets.mean(0))
         offsets -= offsets.mean(0)
@@ -46,21 +47,19 @@ class Units(nn.Module):
         self.spread.copy_(torch.where(spread > _TINY, spread, 1))
 
     @torch.no_grad()
-    def update(self, vectors: Tensor, rate: float, ranks: Ranks) -> None:
-        """Move a share `rate` of the way toward the statistics of `[N, dim]` vectors."""
-        z = self.tame(vectors)
-        totals = torch.cat(
-            [
-                z.sum(0),
-                torch.linalg.vector_norm(z).square()[None] / z.shape[1],
-                z.new_full((1,), len(z)),
-            ]
-        )
-        ranks.add_up([totals])
-        shift, power = rate * totals[:-2] / totals[-1], totals[-2] / totals[-1]
-        self.mean.add_(shift * self.spread)
-        variance = (1 - rate) + rate * power - shift.square().mean()
-        self.spread.mul_(variance.clamp(min=1 - rate).sqrt()).clamp_(min=_TINY)
+    def update(self, x: Tensor, counted: Tensor, rate: float, ranks: Ranks) -> None:
+        """Move a share `rate` of the way toward the statistics of `[rows, T, dim]` frames.
+
+        Only those that are `counted`, `[rows, T]`, matter. If there are none, nothing moves.
+        """
+        z = self.tame(x).where(counted[..., None], 0)
+        sums, squares, count = z.sum((0, 1)), torch.linalg.vector_norm(z).square(), counted.sum()
+        ranks.add_up([sums, squares, count])
+        weight = rate / count.clamp(min=1).to(z.dtype)  # of each frame
+        shift, kept = weight * sums, 1 - weight * count
+        self.mean.addcmul_(shift, self.spread)
+        variance = kept + (weight * squares - shift.square().sum()) / len(shift)
+        self.spread.mul_(variance.maximum(kept).sqrt()).clamp_(min=_TINY)
 
     def tame(self, x: Tensor) -> Tensor:
         """`normalise`, with outliers cut back for use in statistics."""

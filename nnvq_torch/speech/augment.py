@@ -23,11 +23,11 @@ def vary(x: Tensor, rng: np.random.Generator) -> Tensor:
     if rng.random() < _ROOM_SHARE:
         spectrum = spectrum * torch.fft.rfft(_room(rng), stretched)
     if rng.random() < _TELEPHONE_SHARE:
-        hertz = torch.linspace(1, spectra.RATE / 2, bins)
+        hertz = torch.linspace(1, spectra.RATE / 2, bins, device="cpu")
         spectrum = spectrum / (1 + (rng.uniform(150, 350) / hertz) ** 6 + (hertz / 3500) ** 30)
     x = torch.fft.irfft(spectrum, stretched)[: -(-len(x) * stretched // size)] * rng.choice([-1, 1])
     if rng.random() < _NOISE_SHARE:
-        tilt = torch.linspace(0.03, 1, bins) ** -rng.uniform(0, 1)
+        tilt = torch.linspace(0.03, 1, bins, device="cpu") ** -rng.uniform(0, 1)
         noise = torch.fft.rfft(_white(stretched, rng)) * tilt * _colour(bins, 0.7, rng)
         noise = torch.fft.irfft(noise, stretched)[: len(x)]
         x = x + noise * (x.norm() / noise.norm().clamp(min=1e-9) * 10 ** (-rng.uniform(5, 35) / 20))

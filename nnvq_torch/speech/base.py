@@ -165,7 +165,7 @@ def _training_speech(data: Sequences, copies: int, seed: int) -> Speech:
 
 def _segments(pieces: Sequences, rng: np.random.Generator | None) -> Tensor:
     """The pieces end to end at one power, varied if there is an `rng`, and cut into segments."""
-    parts = [torch.zeros(0)]
+    parts = [torch.zeros(0, device="cpu")]
     for piece in pieces.tensors():
         x = piece[:, 0] - piece.mean()
         x = x / x.abs().max().clamp(min=1e-30)

@@ -1,7 +1,6 @@
 """The complete speech codec, for a batch of independent segments."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from nnvq_torch.errors import InputError, check_float, check_int
+from nnvq_torch.kernels.precision import full_precision
+from nnvq_torch.kernels.replay import over_spans
 from nnvq_torch.quantizers.base import MAX_BEAM
 from nnvq_torch.quantizers.predictive import PredictiveNNVQ
 from nnvq_torch.quantizers.progress import Fitting
@@ -117,7 +118,7 @@ class SpeechCodec(SpeechModel):
         `bits` defaults to what `bit_rate` allows. The envelopes are sent even if they exceed it.
         """
         beam = beam or self.beam
-        with self._full_precision():
+        with full_precision(self.like.device, convolves=True):
             level, x = normalise(x)
             codes, mode, residual, estimates, side = self._prepare(x, bits, beam)
             return SpeechCodes(level, codes, mode, *self._search(residual, estimates, side, beam))
@@ -125,7 +126,7 @@ class SpeechCodec(SpeechModel):
     @torch.no_grad()
     def decode(self, codes: SpeechCodes) -> Tensor:
         """`[rows, samples]` from the codes alone."""
-        with self._full_precision():
+        with full_precision(self.like.device, convolves=True):
             return restore(codes.level, in_batches(self.postfilter, *self.synthesise(codes)))
 
     def synthesise(self, codes: SpeechCodes) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -136,15 +137,6 @@ class SpeechCodec(SpeechModel):
         taps, choice = self.celp.pitch.codebook[codes.taps], Choice(codes.excitation, codes.gain)
         excitation = self.celp.excite(codes.lag, taps, choice, side)
         return lpc.synthesise(filters, excitation), excitation.flatten(1), envelopes, side.cues
-
-    @contextmanager
-    def _full_precision(self) -> Iterator[None]:
-        """Without autocast, and without cuDNN, whose convolutions round to TF32 by default."""
-        with ExitStack() as stack:
-            stack.enter_context(torch.autocast(self.like.device.type, enabled=False))
-            if self.like.is_cuda:
-                stack.enter_context(torch.backends.cudnn.flags(enabled=False))
-            yield
 
     def _prepare(self, x: Tensor, bits: int | None, beam: int) -> Prepared:
         """Code the envelopes of normalised segments, and share out the other bits."""
@@ -158,13 +150,14 @@ class SpeechCodec(SpeechModel):
 
     def _search(self, residual: Tensor, estimates: Tensor, side: Side, beam: int) -> list[Tensor]:
         """Lags, taps, gains and codes. A span at a time, as the loop also records its signals."""
-        spans, state = [], None
-        inputs = (part.split(_SUBFRAMES_AT_ONCE, 1) for part in (residual, estimates, *side))
-        for wanted, near, *known in zip(*inputs, strict=True):
+
+        def search(state: Tensor, wanted: Tensor, near: Tensor, *known: Tensor) -> list[Tensor]:
             found = self.celp.search(wanted, near, Side(*known), beam, state)
-            spans.append((found.pitch.lag, found.pitch.code, found.choice.gain, found.choice.codes))
-            state = found.state
-        return [torch.cat(parts).transpose(0, 1) for parts in zip(*spans, strict=True)]
+            parts = found.pitch.lag, found.pitch.code, found.choice.gain, found.choice.codes
+            return [found.state, *(part.transpose(0, 1) for part in parts)]
+
+        state = residual.new_zeros((len(residual), self.celp.state_size))
+        return over_spans(search, _SUBFRAMES_AT_ONCE, state, residual, estimates, *side)[1:]
 
     def _side(self, envelopes: Tensor, mode: Tensor) -> tuple[Tensor, Side]:
         filters, log_size = envelope.predictors(envelopes)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from nnvq_torch.kernels.scan import memories
 from nnvq_torch.quantizers.codewords import Codewords
 
 CUES = 5  # numbers that a codec tells the excitation about each subframe
@@ -54,6 +55,13 @@ class Excitation(nn.Module, ABC):
         """The outputs, `[T, rows, vector]`, of choices that follow `state`."""
 
 
+def memories_by_time(gates: Tensor, state: Tensor) -> Tensor:
+    """The memory before each vector, `[T, rows, size]`, from its gates `[T, rows, 2, size]`."""
+    if state.shape[1] == 0:
+        return gates[:, :, 0]
+    return memories(gates.transpose(0, 1), state).transpose(0, 1)
+
+
 def log_response(filters: Tensor, vector: int) -> Tensor:
     """ln |1 / A(z)| at the frequency of each of a vector's sines."""
     delays = torch.arange(filters.shape[-1], device=filters.device)[:, None]
@@ -64,7 +72,7 @@ def log_response(filters: Tensor, vector: int) -> Tensor:
 
 def sines(vector: int, like: Tensor) -> Tensor:
     """`[samples, frequencies]`: the DST-IV, nearly the axes of noise that is filtered from rest."""
-    times = torch.arange(0.5, vector, dtype=torch.float64)[:, None]
+    times = torch.arange(0.5, vector, dtype=torch.float64, device=like.device)[:, None]
     return ((times * frequencies(vector, times)).sin() * math.sqrt(2 / vector)).to(like)
 
 

@@ -43,7 +43,7 @@ def _without_offset(x: Tensor) -> Tensor:
     """Subtract a moving average: a high-pass at about 17 Hz that shifts no phase."""
     x = x - x[:, :1]  # a constant then leaves exactly nothing
     slow = _window_sums(x) / _window_sums(torch.ones_like(x[:1]))
-    ramp = torch.arange(_OFFSET_HOP).to(x) / _OFFSET_HOP
+    ramp = torch.arange(_OFFSET_HOP, device=x.device).to(x) / _OFFSET_HOP
     return x.sub_(torch.lerp(slow[:, :-1, None], slow[:, 1:, None], ramp).flatten(1))
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from nnvq_torch.kernels.nearest import block_elements
+from nnvq_torch.kernels.forms import block_elements
 
 
 def levinson(autocorrelation: Tensor, noise: float) -> tuple[Tensor, Tensor]:

@@ -3,10 +3,18 @@
 import torch
 from torch import Tensor
 
-from nnvq_torch.kernels.scan import gated_scan, previous
+from nnvq_torch.kernels.decoder import gates, soft_limit
+from nnvq_torch.kernels.scan import advance
 from nnvq_torch.quantizers.codewords import Codewords
-from nnvq_torch.quantizers.memory import Block, gates, soft_limit
-from nnvq_torch.speech.excitation import Choice, Context, Excitation, Searcher, sines
+from nnvq_torch.quantizers.memory import Block
+from nnvq_torch.speech.excitation import (
+    Choice,
+    Context,
+    Excitation,
+    Searcher,
+    memories_by_time,
+    sines,
+)
 from nnvq_torch.speech.lpc import convolution_matrix
 
 _MEMORY, _WIDTH = 16, 256
@@ -33,13 +41,13 @@ class PlainExcitation(Excitation):
             gains = products / (shapes.square().sum(-1) + 1e-20)
             codes = (gains * products).argmax(1, keepdim=True)
             choice = Choice(codes, gains.gather(1, codes)[:, 0])
-            keep, drive = self._gates(choice, context)
-            return choice, self._output(choice, shift, matrix), torch.addcmul(drive, keep, state)
+            state = advance(self._gates(choice, context), state)
+            return choice, self._output(choice, shift, matrix), state
 
         return search
 
     def forward(self, choice: Choice, context: Context, state: Tensor) -> Tensor:
-        memories = previous(gated_scan(*self._gates(choice, context), state), state)
+        memories = memories_by_time(self._gates(choice, context), state)
         return self._output(choice, *self._transform(memories, context))
 
     def _output(self, choice: Choice, shift: Tensor, matrix: Tensor) -> Tensor:
@@ -49,9 +57,9 @@ class PlainExcitation(Excitation):
         """A codeword's output is `shift + gain * codeword @ matrix`."""
         return torch.zeros_like(context.response), convolution_matrix(context.response)
 
-    def _gates(self, choice: Choice, context: Context) -> tuple[Tensor, Tensor]:
+    def _gates(self, choice: Choice, context: Context) -> Tensor:
         """The `keep` and `drive` of the memory, of which a plain codebook has none."""
-        return context.taps[..., :0], context.taps[..., :0]
+        return context.taps.new_empty((*context.taps.shape[:-1], 2, 0))
 
 
 class RecurrentExcitation(PlainExcitation):
@@ -86,7 +94,7 @@ class RecurrentExcitation(PlainExcitation):
         )
         return 0.1 * size * (shift[..., None, :] @ filtered)[..., 0, :], shaping @ filtered
 
-    def _gates(self, choice: Choice, context: Context) -> tuple[Tensor, Tensor]:
+    def _gates(self, choice: Choice, context: Context) -> Tensor:
         gain = choice.gain[..., None]
         word = gain.sign() * self.codewords(choice.codes)[..., 0, :]
         return gates(self.cell(torch.cat([word, (gain.abs() / _size(context)).tanh()], -1)))

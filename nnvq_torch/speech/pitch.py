@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from nnvq_torch.kernels.paths import follow
+from nnvq_torch.kernels.beam import follow
 
 MIN_LAG, LAG_BITS, NEAR_BITS = 20, 7, 3
 MAX_LAG = MIN_LAG + (1 << LAG_BITS) - 1
@@ -56,8 +56,8 @@ class PitchPredictor(nn.Module):
     def draw_weights(self, source: torch.Generator | None) -> None:
         """Start from interpolators of many gains and delays."""
         if self.codebook is not None:
-            gain, shift = torch.rand(2, len(self.codebook), 1, generator=source)
-            taps = (-1.5 * (torch.arange(3) - 0.5 - shift).square()).softmax(-1)
+            gain, shift = torch.rand(2, len(self.codebook), 1, generator=source, device="cpu")
+            taps = (-1.5 * (torch.arange(3, device="cpu") - 0.5 - shift).square()).softmax(-1)
             self.codebook.copy_(1.3 * gain.sqrt() * taps)
 
     def periods(self, device: torch.device) -> Callable[[Tensor, Tensor, int], Tensor]:

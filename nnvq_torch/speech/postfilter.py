@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nnvq_torch.quantizers.memory import soft_limit
+from nnvq_torch.kernels.decoder import soft_limit
 from nnvq_torch.speech import spectra
 from nnvq_torch.speech.envelope import BANDS, FLOOR, SUBFRAME
 from nnvq_torch.speech.excitation import CUES
@@ -42,7 +42,7 @@ class PostFilter(nn.Module):
         for layer in self.modules():
             if isinstance(layer, nn.Conv1d):
                 size = layer.weight[0].numel() ** -0.5 * (layer is not self.output)
-                layer.weight.copy_(0.7 * size * torch.randn(layer.weight.shape, generator=source))
+                layer.weight.copy_(0.7 * size * torch.randn(layer.weight.shape, generator=source, device="cpu"))
                 nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
 
     def forward(
@@ -51,7 +51,7 @@ class PostFilter(nn.Module):
         """`[rows, samples]`; `envelopes` and `cues` have a row for each subframe."""
         sources = [speech, excitation.abs(), _noise(speech.shape[1]).to(speech)]
         decoded, harmonics, noise = (spectra.stft(x, _WINDOW, SUBFRAME) for x in sources)
-        centres = torch.linspace(0, 1, _BANDS).to(speech)
+        centres = torch.linspace(0, 1, _BANDS, device=speech.device).to(speech)
         wanted = envelopes @ spectra.interpolation(BANDS, centres)
         have = (spectra.band_means(spectra.power(decoded), _BANDS) + FLOOR).log()
         features = [have / 4 + 1.5, (have - wanted) / 2, envelopes / 4 + 1.5, cues]

@@ -5,10 +5,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from nnvq_torch.kernels.paths import StageSearch
-from nnvq_torch.kernels.scan import gated_scan, previous
+from nnvq_torch.kernels.decoder import gates, soft_limit
+from nnvq_torch.kernels.scan import advance
+from nnvq_torch.kernels.stage_search import extend_paths
 from nnvq_torch.quantizers.codewords import Codewords
-from nnvq_torch.quantizers.memory import Block, gates, soft_limit
+from nnvq_torch.quantizers.memory import Block
 from nnvq_torch.speech.excitation import (
     CUES,
     Choice,
@@ -16,6 +17,7 @@ from nnvq_torch.speech.excitation import (
     Excitation,
     Searcher,
     frequencies,
+    memories_by_time,
     sines,
 )
 
@@ -46,14 +48,14 @@ class StagedExcitation(Excitation):
         self.cell.draw_weights(source)
         self.head.draw_weights(source, silent=True)
         weight = self.codewords.weight
-        sizes = 0.25 * 0.9 ** torch.arange(len(weight))[:, None, None]
-        self.codewords.reset(sizes * torch.randn(weight.shape, generator=source))
+        sizes = 0.25 * 0.9 ** torch.arange(len(weight), device="cpu")[:, None, None]
+        self.codewords.reset(sizes * torch.randn(weight.shape, generator=source, device="cpu"))
         span = _GAIN_SPAN * math.log2(len(self.log_gains))
-        self.log_gains.copy_(torch.linspace(-span, span, len(self.log_gains)))
+        self.log_gains.copy_(torch.linspace(-span, span, len(self.log_gains), device="cpu"))
 
     def searcher(self, beam: int) -> Searcher:
         words, gains = self.codewords.weight, self.log_gains.exp()[:, None]
-        basis, extend = sines(words.shape[-1], words), StageSearch(words)
+        basis = sines(words.shape[-1], words)
 
         def search(
             target: Tensor, context: Context, state: Tensor
@@ -61,22 +63,16 @@ class StagedExcitation(Excitation):
             scale = self._scale(state, context)
             scales = scale[:, None] * gains  # each gain starts a path of its own
             targets = (target @ basis)[:, None].expand_as(scales)
-            paths = extend(
-                targets, scales, scales.new_zeros(scales.shape[:2]), beam, context.stages, 1
-            )
-            choice = Choice(paths.codes[:, 0], paths.parent[:, 0])
-            keep, drive = self._gates(choice, context)
-            return (
-                choice,
-                self._output(choice, scale, basis),
-                torch.addcmul(drive, keep, state),
-            )
+            costs = scales.new_zeros(scales.shape[:2])
+            _, parent, codes = extend_paths(targets, scales, costs, words, beam, 1, context.stages)
+            choice = Choice(codes[:, 0], parent[:, 0])
+            state = advance(self._gates(choice, context), state)
+            return choice, self._output(choice, scale, basis), state
 
         return search
 
     def forward(self, choice: Choice, context: Context, state: Tensor) -> Tensor:
-        memories = gated_scan(*self._gates(choice, context), state)
-        scale = self._scale(previous(memories, state), context)
+        scale = self._scale(memories_by_time(self._gates(choice, context), state), context)
         return self._output(choice, scale, sines(scale.shape[-1], scale))
 
     def _output(self, choice: Choice, scale: Tensor, basis: Tensor) -> Tensor:
@@ -84,7 +80,7 @@ class StagedExcitation(Excitation):
             self.log_gains.exp()[choice.gain, None] * scale * self.codewords.total(choice.codes)
         ) @ basis.T
 
-    def _gates(self, choice: Choice, context: Context) -> tuple[Tensor, Tensor]:
+    def _gates(self, choice: Choice, context: Context) -> Tensor:
         gain = self.log_gains[choice.gain] * (context.stages > 0)
         first = self.codewords(choice.codes[..., :1])[..., 0, :]
         return gates(self.cell(torch.cat([first, gain[..., None], context.taps], -1)))

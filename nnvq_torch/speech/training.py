@@ -43,7 +43,7 @@ class Examples(NamedTuple):
             parts = fields(speech.segments[first : first + SEGMENTS_AT_ONCE].to(like))
             joined = torch.cat([part.reshape(*part.shape[:2], -1).float() for part in parts], -1)
             values = (
-                torch.empty(len(speech.segments), *joined.shape[1:]) if values is None else values
+                torch.empty(len(speech.segments), *joined.shape[1:], device="cpu") if values is None else values
             )
             values[first : first + len(joined)] = joined
         assert values is not None
@@ -83,7 +83,7 @@ def train_loop(
         residual, estimates, *side = examples.split(values)
         return celp.search(residual, estimates, Side(*side), beam, state)
 
-    def objective(batch: Batch, state: Tensor, _: torch.Generator) -> Outcome:
+    def objective(batch: Batch, state: Tensor, _: int) -> Outcome:
         found = analyse(batch.z, state)
         memory = state[:, celp.state_size - celp.excitation.state_size :]
         output = celp.excitation(found.choice, found.context, memory)
@@ -94,12 +94,12 @@ def train_loop(
         codewords.observe(found.choice.codes.flatten(0, 1), fitting.ranks)
         loss = measure(found, errors)
         used, perplexity = codewords.usage()
-        metrics = {"train_snr_db": _decibels(loss), "code_usage": float(used.mean())}
-        return Outcome(loss, found.state, metrics | {"perplexity": float(perplexity.mean())})
+        metrics = {"train_snr_db": _decibels(loss), "code_usage": used.mean()}
+        return Outcome(loss, found.state, metrics | {"perplexity": perplexity.mean()})
 
     def validate() -> float:
         found = analyse(examples.values[: examples.held_out], None)
-        return _decibels(measure(found, found.errors))
+        return float(_decibels(measure(found, found.errors)))
 
     tables = [
         p for name, p in celp.named_parameters() if ".cell." not in name and ".head." not in name
@@ -127,8 +127,8 @@ def relative_error(found: Analysis, errors: Tensor) -> Tensor:
     return masked_mean((relative + 1 / _BEST_SNR).log(), coded)
 
 
-def _decibels(log_error: Tensor) -> float:
-    return -10 / math.log(10) * float(log_error.detach())
+def _decibels(log_error: Tensor) -> Tensor:
+    return -10 / math.log(10) * log_error.detach()
 
 
 def train_postfilter(
@@ -142,13 +142,13 @@ def train_postfilter(
         inner = slice(REACH * SUBFRAME // 2, -REACH * SUBFRAME // 2)
         return spectral_loss(output[:, inner], clean.flatten(1)[:, inner])
 
-    def objective(batch: Batch, state: Tensor, _: torch.Generator) -> Outcome:
+    def objective(batch: Batch, state: Tensor, _: int) -> Outcome:
         loss = loss_of(batch.z)
         return Outcome(loss, state, {"train_snr_db": _decibels(loss.log())})
 
     def validate() -> float:
         with torch.no_grad():
-            return _decibels(loss_of(examples.values[: examples.held_out]).log())
+            return float(_decibels(loss_of(examples.values[: examples.held_out]).log()))
 
     phase = Phase(steps, list(postfilter.parameters()), [], objective, 0, validate)
     streams = examples.streams(_POST_ROWS, _POST_WINDOW, fitting.seed)

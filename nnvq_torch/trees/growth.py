@@ -7,9 +7,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from nnvq_torch.clustering.cells import Cells
 from nnvq_torch.clustering.genetic import Evolution, to_sets
-from nnvq_torch.kernels.cells import Cells
-from nnvq_torch.kernels.nearest import block_elements
+from nnvq_torch.kernels.forms import block_elements
 from nnvq_torch.trees.tree import Tree
 
 _SAMPLE, _SAMPLE_PER_CHILD = 128, 24  # vectors of a node that its split rule sees
@@ -88,7 +88,7 @@ class Growth:
         slot = torch.full_like(self.tree.parents, -1)
         slot[nodes] = torch.arange(len(nodes), device=nodes.device)
         rows = (slot[self.labels] >= 0).nonzero()[:, 0]
-        rows = rows[torch.randperm(len(rows), generator=self.source).to(rows.device)]
+        rows = rows[torch.randperm(len(rows), generator=self.source, device="cpu").to(rows.device)]
         slots, errors = slot[self.labels[rows]], self.cells.errors[rows]
         worst = errors.new_zeros(len(nodes)).scatter_reduce_(0, slots, errors, "amax")
         ties = (errors == worst[slots]).nonzero()[:, 0]

@@ -58,10 +58,7 @@ class Tree:
     @cached_property
     def search(self) -> TreeSearch:
         """The tree, laid out for descent."""
-        nodes = torch.arange(len(self), device=self.parents.device)
-        first = torch.zeros_like(nodes)
-        first.scatter_reduce_(0, self.parents[1:], nodes[1:], "amin", include_self=False)
-        return TreeSearch(self.centres, self.penalties, first, self.child_counts)
+        return TreeSearch(self.centres, self.penalties, self.parents, self.child_counts)
 
     def descend(self, x: Tensor, beam: int) -> Tensor:
         """The leaf node, `[N]`, of each of `[N, dim]` vectors."""
@@ -88,7 +85,7 @@ class Tree:
         return Tree(self.centres[kept], numbers[self.parents[kept]], self.penalties[kept])
 
     def check(self) -> None:
-        """Refuse tensors that do not form a tree: the fused search trusts them."""
+        """Refuse tensors that do not form a tree: the kernels trust them."""
         parents = self.parents
         nodes = torch.arange(len(self), device=parents.device)
         if not len(self) or parents[0] != -1 or (parents[1:] < 0).any() or (parents >= nodes).any():

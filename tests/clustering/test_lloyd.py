@@ -3,7 +3,7 @@ import torch
 
 from nnvq_torch import CodebookVQ, snr_db
 from nnvq_torch.clustering.lloyd import anneal, lbg, lloyd
-from nnvq_torch.kernels.cells import Cells
+from nnvq_torch.clustering.cells import Cells
 from nnvq_torch.seeding import generator
 
 

@@ -1,16 +1,38 @@
 import torch
-from hypothesis import given
 from hypothesis import strategies as st
 
-from nnvq_torch.kernels.cells import Cells, add_up_in_torch
+from nnvq_torch.kernels.cells import add_up_cells, cell_sums, look_up, sum_codewords
+from tests.kernels.forms import assert_as_torch, for_each_form, needs_triton
+
+SIZES = st.integers(1, 200), st.integers(1, 300), st.integers(1, 9)
 
 
-@given(st.integers(1, 200), st.integers(1, 40), st.integers(1, 30))
-def test_the_fused_form_equals_the_torch_form(rows, dim, size):
-    x, centres = torch.randn(rows, dim), torch.randn(size, dim)
-    cells = Cells.of(x, centres)
-    torch.testing.assert_close(
-        cells[2:], add_up_in_torch(x, cells.labels, centres), atol=1e-4, rtol=1e-5
-    )
-    fullest = cells.counts.argmax()
-    torch.testing.assert_close(cells.centroids()[fullest], x[cells.labels == fullest].mean(0))
+def check_sums(form, rows, dim, size):
+    x, codebooks, codes = torch.randn(rows, dim), torch.randn(2, size, dim), torch.randint(-1, size, (rows, 2))
+    assert_as_torch(form, sum_codewords, codebooks, codes)
+    sums, counts = assert_as_torch(form, cell_sums, x, codes, size)
+    torch.testing.assert_close(sums[1, 0], x[codes[:, 1] == 0].sum(0), atol=1e-4, rtol=1e-4)
+    assert counts[1, 0] == (codes[:, 1] == 0).sum()
+    labels = codes[:, 0].clamp(min=0)
+    counts, pull, errors, _ = assert_as_torch(form, add_up_cells, x, labels, codebooks[0])
+    torch.testing.assert_close(errors, (x - codebooks[0, labels]).square().sum(1))
+    torch.testing.assert_close(pull.sum(0) + counts.float() @ codebooks[0], x.sum(0), atol=1e-3, rtol=0)
+
+
+@for_each_form(*SIZES, triton_examples=5)
+def test_every_form_equals_the_torch_form(form, rows, dim, size):
+    check_sums(form, rows, dim, size)
+
+
+@needs_triton
+def test_triton_sorts_many_rows_first(monkeypatch):
+    monkeypatch.setattr("nnvq_torch.kernels.triton.cells._FEW_ROWS", 0)
+    check_sums("triton", 500, 70, 5)
+    check_sums("triton", 4, 3, 9)
+
+
+def test_looking_up_has_the_gradient_of_indexing(device):
+    codebooks = torch.randn(2, 7, 5, device=device, requires_grad=True)
+    codes, upstream = torch.randint(7, (3, 9, 2), device=device), torch.randn(3, 9, 5, device=device)
+    outputs = look_up(codebooks, codes), codebooks[0, codes[..., 0]] + codebooks[1, codes[..., 1]]
+    torch.testing.assert_close(*((y, torch.autograd.grad(y, codebooks, upstream)) for y in outputs))

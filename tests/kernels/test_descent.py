@@ -1,9 +1,9 @@
 import torch
-from hypothesis import given
 from hypothesis import strategies as st
 
-from nnvq_torch.kernels.descent import unit
+from nnvq_torch.kernels.descent import descend, unit
 from nnvq_torch.trees.tree import Tree
+from tests.kernels.forms import for_each_form, in_form, in_torch
 
 
 def plain_descent(tree, x, beam):
@@ -17,16 +17,13 @@ def plain_descent(tree, x, beam):
     return min(leaves, key=lambda node: scores[node])
 
 
-@given(
-    families=st.lists(st.integers(1, 32), max_size=8),
-    dim=st.integers(2, 11),
-    beam=st.integers(1, 5),
-    place=st.sampled_from([(0, 1), (1000, 1), (0, 1e-25), (0, 1e25)]),
-    seed=st.integers(0, 1000),
+@for_each_form(
+    st.lists(st.integers(1, 32), max_size=8),
+    st.integers(2, 11),
+    st.integers(1, 5),
+    st.sampled_from([(0, 1), (1000, 1), (0, 1e-25), (0, 1e25)]),
 )
-def test_both_forms_equal_a_plain_search(families, dim, beam, place, seed):
-    torch.manual_seed(seed)
-
+def test_every_form_equals_a_plain_search(form, families, dim, beam, place):
     def points(count):
         return (torch.randn(count, dim) + place[0]) * place[1]
 
@@ -35,7 +32,10 @@ def test_both_forms_equal_a_plain_search(families, dim, beam, place, seed):
         parent = tree.leaves[torch.randint(len(tree.leaves), ())]
         tree = tree.with_children(parent.repeat(size), points(size))
     tree = Tree(tree.centres, tree.parents, 0.01 * torch.randn(len(tree)))
-    x, start = points(12), torch.zeros(12, dtype=torch.int64)
+    x, levels = points(12), len(tree.levels)
     expected = [plain_descent(tree, vector, beam) for vector in x]
-    assert tree.descend(x, beam).tolist() == expected
-    assert tree.search.in_torch(x, beam, len(tree.levels), start).tolist() == expected
+    assert in_torch(tree.descend, x, beam).tolist() == expected
+    assert in_form(form, descend, x, None, *tree.search.layout, beam, levels).tolist() == expected
+    start = torch.randint(len(tree), (12,))
+    arguments = x, start, *tree.search.layout, beam, levels
+    assert torch.equal(in_form(form, descend, *arguments), in_torch(descend, *arguments))

@@ -4,45 +4,74 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nnvq_torch import nearest
-from nnvq_torch.kernels.nearest import nearest_in_torch
+from nnvq_torch.kernels.nearest import nearest_codewords
+from tests.kernels.forms import each_form, for_each_form, in_form, in_torch
 
 
 def plain_nearest(x, codebook):
     return (x.double()[:, None] - codebook.double()).square().sum(-1).argmin(1)
 
 
-@given(
-    rows=st.integers(1, 150),
-    dim=st.integers(1, 70),
-    size=st.integers(1, 70),
-    offset=st.sampled_from([0.0, 1e3, -1e5]),
-    scale=st.sampled_from([1e-25, 1e-3, 1.0, 1e4, 1e19, 1e25]),
-    gap=st.sampled_from([0.0, 1e4]),
-    seed=st.integers(0, 1000),
+@for_each_form(
+    st.integers(1, 150),
+    st.integers(1, 70),
+    st.integers(1, 70),
+    st.sampled_from([0.0, 1e3, -1e5]),
+    st.sampled_from([1e-25, 1e-3, 1.0, 1e4, 1e19, 1e25]),
+    st.sampled_from([0.0, 1e4]),
+    triton_examples=12,
 )
-def test_both_forms_are_exact(rows, dim, size, offset, scale, gap, seed):
-    torch.manual_seed(seed)
+def test_every_form_is_exact(form, rows, dim, size, offset, scale, gap):
     x, codebook = (
         (torch.randn(n, dim) + offset + gap * torch.randint(2, (n, 1))) * scale
         for n in (rows, size)
     )
     expected = plain_nearest(x, codebook)
-    assert torch.equal(nearest(x, codebook), expected)
-    assert torch.equal(nearest_in_torch(x, codebook), expected)
+    assert torch.equal(in_form(form, nearest_codewords, x, codebook), expected)
+    assert torch.equal(in_torch(nearest, x, codebook), expected)
 
 
-@given(
+@for_each_form(
     st.integers(24, 200), st.integers(48, 300), st.sampled_from([1e-6, 1e-4, 1e-2]), st.booleans()
 )
-def test_calls_too_close_for_int16_are_exact(dim, size, closeness, spiked):
-    torch.manual_seed(dim)
+def test_calls_too_close_for_the_ranking_are_exact(form, dim, size, closeness, spiked):
     codebook = torch.randn(size, dim)
     codebook[0, 0] = 1e3 if spiked else 0  # this makes the others' unit coarse
     first, second = codebook[torch.randint(size, (2, 70))]
     x = torch.lerp(first, second, 0.5 + closeness * torch.randn(70, 1))
     x[0], x[1] = 0, 1e15
-    assert torch.equal(nearest(x[2:], codebook), plain_nearest(x[2:], codebook))
-    assert nearest(x, codebook)[0] == plain_nearest(x, codebook)[0]
+    found, expected = in_form(form, nearest_codewords, x, codebook), plain_nearest(x, codebook)
+    assert torch.equal(found[2:], expected[2:]) and found[0] == expected[0]
+
+
+def test_numba_ranks_long_vectors_in_int16(monkeypatch):
+    from nnvq_torch.kernels.numba import nearest as kernels
+
+    if not kernels.PAIRED_PRODUCTS:
+        pytest.skip("this processor has no fast int16 products, so the tests here miss that path")
+    x, codebook, calls, to_pairs = torch.randn(70, 40), torch.randn(64, 40), [], kernels._to_pairs
+    monkeypatch.setattr(kernels, "_to_pairs", lambda *args: calls.append(1) or to_pairs(*args))
+    assert torch.equal(nearest(x, codebook), plain_nearest(x, codebook)) and calls
+
+
+@each_form
+@pytest.mark.parametrize("copies", [2, 3])
+def test_the_first_of_equal_codewords_wins(form, copies):
+    codebook = torch.randn(45, 20).repeat(copies, 1)[torch.randperm(45 * copies)]
+    x = torch.randn(40, 20)
+    assert torch.equal(in_form(form, nearest_codewords, x, codebook), plain_nearest(x, codebook))
+
+
+@each_form
+@pytest.mark.parametrize("rows", [3, 20])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_what_is_not_finite_has_no_nearest(form, rows, bad):
+    x, codebook = torch.randn(rows, 30), torch.randn(70, 30)
+    expected = plain_nearest(x, codebook)
+    x[1, 5], expected[1] = bad, -1
+    assert torch.equal(in_form(form, nearest_codewords, x, codebook), expected)
+    codebook[66, 2] = bad
+    assert (in_form(form, nearest_codewords, x, codebook) == -1).all()
 
 
 @given(st.integers(1, 9), st.integers(2048, 2200), st.sampled_from([1e-25, 1.0, 1e19, 1e25]))
@@ -72,7 +101,7 @@ def test_threads_and_blocks(two_threads, monkeypatch, device):
     x, codebook = torch.randn(7, 9001, device=device).T, torch.randn(300, 7, device=device)
     expected = plain_nearest(x, codebook)
     assert torch.equal(nearest(x, codebook), expected)
-    assert torch.equal(nearest_in_torch(x, codebook), expected)
+    assert torch.equal(in_torch(nearest, x, codebook), expected)
     assert torch.get_num_threads() == 2
 
 

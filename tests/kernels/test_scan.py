@@ -2,35 +2,40 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nnvq_torch.kernels.scan import gated_scan, matrix_scan
+from nnvq_torch.kernels.scan import gated_scan, gated_scan_gradient, matrix_scan, memories
+from tests.kernels.forms import assert_as_torch, for_each_form
 
 
 def step_by_step(step, frames, state):
-    return torch.stack([state := step(time, state) for time in range(frames)])
+    return torch.stack([state, *(state := step(time, state) for time in range(frames))], 1)
 
 
-@given(frames=st.integers(1, 70), rows=st.integers(1, 3), size=st.integers(1, 5))
-def test_scans_equal_their_loops(frames, rows, size):
+def problem(rows, frames, size):
+    gates, start = torch.rand(rows, frames, 2, size) * 2 - 1, torch.randn(rows, size)
+    return gates, start, torch.randn(size, size) / (2 * size)
+
+
+@given(st.integers(1, 3), st.integers(1, 70), st.integers(1, 5))
+def test_the_torch_forms_and_the_gradient_equal_their_loops(rows, frames, size):
     torch.manual_seed(frames)
-    keep, drive = torch.rand(2, frames, rows, size) * 2 - 1
-    start, matrix = torch.randn(rows, size), torch.randn(size, size) / (2 * size)
-    gated = step_by_step(lambda t, h: keep[t] * h + drive[t], frames, start)
-    linear = step_by_step(lambda t, y: y @ matrix + drive[t], frames, start)
-    torch.testing.assert_close(gated_scan(keep, drive, start), gated)
-    torch.testing.assert_close(matrix_scan(matrix, drive, start), linear)
-
-
-def test_a_wide_batch_gives_the_same_values_and_gradients():
-    keep, drive = torch.rand(2, 9, 40, 32, requires_grad=True)
-    start, pull = torch.randn(40, 32, requires_grad=True), torch.randn(9, 40, 32)
-    wide = gated_scan(keep, drive, start)
-    narrow = torch.cat(
-        [gated_scan(keep[:, i], drive[:, i], start[i]) for i in torch.arange(40).split(4)], 1
-    )
-    results = [(y, torch.autograd.grad(y, (keep, drive, start), pull)) for y in (wide, narrow)]
+    gates, start, matrix = (part.double().requires_grad_() for part in problem(rows, frames, size))
+    keep, drive = gates.unbind(2)
+    linear = step_by_step(lambda t, y: y @ matrix + drive[:, t], frames, start)
+    torch.testing.assert_close(matrix_scan(drive, matrix, start), linear[:, 1:])
+    gated = step_by_step(lambda t, h: keep[:, t] * h + drive[:, t], frames, start)[:, :-1]
+    upstream = torch.randn_like(gated)
+    results = [(y, torch.autograd.grad(y, (gates, start), upstream)) for y in (memories(gates, start), gated)]
     torch.testing.assert_close(*results)
-    matrix = torch.randn(32, 32) / 10
-    with torch.no_grad():
-        torch.testing.assert_close(
-            matrix_scan(matrix, drive, start)[:, :2], matrix_scan(matrix, drive[:, :2], start[:2])
-        )
+
+
+@for_each_form(st.integers(1, 2), st.sampled_from([1, 2, 9, 64, 70]), st.integers(1, 20), triton_examples=4)
+def test_the_gated_scan_equals_its_torch_form(form, rows, frames, size):
+    gates, start, _ = problem(rows, frames, size)
+    states = assert_as_torch(form, gated_scan, gates, start)
+    assert_as_torch(form, gated_scan_gradient, gates, states, torch.randn_like(states))
+
+
+@for_each_form(st.integers(1, 20), st.integers(1, 9), st.integers(1, 150), triton_examples=6)
+def test_the_matrix_scan_equals_its_torch_form(form, rows, frames, size):
+    gates, start, matrix = problem(rows, frames, size)
+    assert_as_torch(form, matrix_scan, gates[:, :, 1], matrix, start)

@@ -139,3 +139,21 @@ def test_closures_are_passed_on(transient):
 def test_bad_arguments_are_named(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         annealed([torch.zeros(1, requires_grad=True)], **bad)
+
+
+def test_transient_noise_is_removed_after_resuming_on_another_device(device, monkeypatch):
+    def annealed(weight):
+        inner = torch.optim.SGD([weight], 0.1)
+        return AnnealedOptimizer(inner, total_steps=3, temperature=1.0, transient=True)
+
+    weight = torch.zeros(50, device=device, requires_grad=True)
+    optimizer = annealed(weight)
+    optimizer.step()
+    moved = weight.detach().cpu().clone().requires_grad_()
+    assert moved.std() > 0.3
+    # Another device draws other numbers from the same seed.
+    monkeypatch.setattr("nnvq_torch.optim.annealed.generator", lambda *_, **__: torch.Generator())
+    resumed = annealed(moved)
+    resumed.load_state_dict(optimizer.state_dict())
+    resumed.step(), resumed.step()
+    assert moved.abs().max() < 1e-5

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from nnvq_torch import load, save, snr_db
+from nnvq_torch import load, save, snr_db, torch_kernels
 from tests.support import DIM, KINDS, SIZE, TREE_KINDS, quick_fit, same, signal, weights
 
 
@@ -101,16 +101,19 @@ def test_long_input_is_worked_on_in_blocks(model, x, frames, monkeypatch):
     mask = torch.rand(3, 21, device=x.device) < 0.8
     codes = model.encode(x, mask)
     output = model.decode(codes)
-    monkeypatch.setattr("nnvq_torch.quantizers.neural.block_elements", lambda _: 4 * frames)
-    monkeypatch.setattr("nnvq_torch.quantizers.search._MAX_PIECES", frames)
-    monkeypatch.setattr("nnvq_torch.clustering.residual.block_elements", lambda device: 1)
-    assert torch.equal(model.encode(x, mask), codes)
+    monkeypatch.setattr("nnvq_torch.quantizers.neural.block_elements", lambda _: frames)
+    monkeypatch.setattr("nnvq_torch.kernels.beam._MAX_PIECES", frames)
+    for module in ("stage_search", "recurrent_search", "descent"):
+        monkeypatch.setattr(f"nnvq_torch.kernels.{module}.block_elements", lambda _: 1)
+    monkeypatch.setattr("nnvq_torch.quantizers.nnvq.block_elements", lambda _: 1)
+    with torch_kernels():
+        assert torch.equal(model.encode(x, mask), codes)
     assert_close(model.decode(codes), output)
 
 
-def test_numba_is_not_needed(model, x, request):
+def test_the_torch_forms_give_the_same_codes(model, x, request):
     codes = model.encode(x)
-    request.getfixturevalue("without_numba")
+    request.getfixturevalue("without_kernels")
     assert torch.equal(model.encode(x), codes)
 
 
@@ -189,7 +192,7 @@ def test_bad_input_is_named_and_changes_nothing(start, request, kind, x):
     holed, codes = x.clone(), model.encode(x)
     holed[1, 4, 2] = torch.nan
     calls = {
-        r"NaN at index \[1, 4, 2\]": lambda: model(holed),
+        r"NaN at index \[1, 4, 2\]": lambda: copy.deepcopy(model).eval()(holed),
         r"data holds NaN at index \[1, 4, 2\]": lambda: model.fit(holed),
         r"x holds inf": lambda: model.encode(x / 0 * x),
         r"\[\.\.\., T, 4\], got shape \(3, 21, 3\)": lambda: model(x[..., :3]),

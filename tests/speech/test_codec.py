@@ -69,7 +69,7 @@ def test_the_file_holds_the_codes_and_rounding_does_not_grow():
     )
 
 
-def test_the_torch_kernels_code_as_well(without_numba):
+def test_the_torch_kernels_code_as_well(without_kernels):
     x = voice(0.6)
     assert quality([(x, round_trip(x, "speech-high"))]).segmental_snr_db > 8
 

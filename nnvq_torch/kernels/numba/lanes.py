@@ -4,21 +4,23 @@ Numba's own vectorizer will not keep a tile of sums in registers, and that is wo
 the speed. These are portable LLVM vector operations, so they compile for any processor.
 """
 
+import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import binding, ir
 from numba import config, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import intrinsic, models, overload, register_model
 
 _FEATURES = config.CPU_FEATURES
 if _FEATURES is None:
     _FEATURES = binding.get_host_cpu_features().flatten()
 
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
-# Whether one instruction multiplies and adds pairs of int16, at twice the rate of float32.
-PAIRED_PRODUCTS = ("+avx512vnni" if LANES == 16 else "+avxvnni") in _FEATURES
+# Whether one instruction multiplies pairs of int16, a whole register at a time.
+PAIRED_PRODUCTS = ("+avx512bw" if LANES == 16 else "+avx2") in _FEATURES
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _INT32 = ir.IntType(32)
 _INTEGERS = ir.VectorType(_INT32, LANES)
@@ -118,6 +120,59 @@ def splat(_: Any, value: Any) -> Any:
     return _lanes(types.float32), lambda _c, builder, _s, args: _broadcast(builder, args[0])
 
 
+def _overload_operator(symbol: Any, instruction: str) -> None:
+    @intrinsic
+    def apply(_: Any, a: Any, b: Any) -> Any:
+        return _lanes(_lanes, _lanes), lambda _c, builder, _s, args: getattr(builder, instruction)(*args)
+
+    @overload(symbol, inline="always")
+    def _(a, b):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+        return (lambda a, b: apply(a, b)) if a == b == _lanes else None
+
+
+_overload_operator(operator.add, "fadd")
+_overload_operator(operator.sub, "fsub")
+_overload_operator(operator.mul, "fmul")
+_overload_operator(operator.truediv, "fdiv")
+
+
+@intrinsic
+def square_root(_: Any, values: Any) -> Any:
+    """Of each lane."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(_VECTOR, [_VECTOR])
+        return builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, f"llvm.sqrt.v{LANES}f32"), args
+        )
+
+    return _lanes(_lanes), emit
+
+
+@intrinsic
+def exponential(_: Any, values: Any) -> Any:
+    """exp of each lane, to float32's precision; the lanes are first cut to ±80."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        def constant(value: float) -> Any:
+            return _VECTOR([value] * LANES)
+
+        x = args[0]
+        for comparison, bound in (("<", constant(80.0)), (">", constant(-80.0))):
+            x = builder.select(builder.fcmp_ordered(comparison, x, bound), x, bound)
+        # exp(x) = 2^n exp(r). Adding 1.5 * 2^23 leaves the whole number n in the lowest bits.
+        rounder = constant(1.5 * 2**23)
+        shifted = _multiply_add(builder, x, constant(1 / math.log(2)), rounder)
+        rest = _multiply_add(builder, builder.fsub(shifted, rounder), constant(-math.log(2)), x)
+        series = constant(1 / math.factorial(7))
+        for power in range(6, -1, -1):
+            series = _multiply_add(builder, series, rest, constant(1 / math.factorial(power)))
+        exponent = builder.shl(builder.bitcast(shifted, _INTEGERS), _INTEGERS([23] * LANES))
+        return builder.bitcast(builder.add(builder.bitcast(series, _INTEGERS), exponent), _VECTOR)
+
+    return _lanes(_lanes), emit
+
+
 def _ternary(emit: Callable[..., Any]) -> Any:
     return _lanes(_lanes, _lanes, _lanes), lambda _c, builder, _s, args: emit(builder, *args)
 
@@ -192,6 +247,16 @@ def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
     return _lanes(_lanes, _lanes, _lanes, _lanes), emit
 
 
+def _lesser(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
+@intrinsic
+def lesser(_: Any, a: Any, b: Any) -> Any:
+    """The less of each pair of lanes; `b` where `a` is NaN."""
+    return _lanes(_lanes, _lanes), lambda _c, builder, _s, args: _lesser(builder, *args)
+
+
 @intrinsic
 def less_bits(_: Any, a: Any, b: Any) -> Any:
     """An integer whose bit i is set where a < b in lane i."""
@@ -214,16 +279,24 @@ def count_less(_: Any, a: Any, b: Any) -> Any:
     return types.int64(_lanes, _lanes), emit
 
 
+def _fold(combine: Callable[..., Any]) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        values = args[0]
+        for shift in range(LANES.bit_length() - 1):
+            order = _INTEGERS([lane ^ 1 << shift for lane in range(LANES)])
+            values = combine(builder, values, builder.shuffle_vector(values, values, order))
+        return builder.extract_element(values, _INT32(0))
+
+    return types.float32(_lanes), emit
+
+
 @intrinsic
 def smallest(_: Any, values: Any) -> Any:
     """The least of the lanes, none of which is NaN."""
+    return _fold(_lesser)
 
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        least = args[0]
-        for shift in range(LANES.bit_length() - 1):
-            order = _INTEGERS([lane ^ 1 << shift for lane in range(LANES)])
-            other = builder.shuffle_vector(least, least, order)
-            least = builder.select(builder.fcmp_ordered("<", least, other), least, other)
-        return builder.extract_element(least, _INT32(0))
 
-    return types.float32(_lanes), emit
+@intrinsic
+def total(_: Any, values: Any) -> Any:
+    """The sum of the lanes."""
+    return _fold(ir.IRBuilder.fadd)

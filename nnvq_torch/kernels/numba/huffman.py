@@ -3,9 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from nnvq_torch.kernels.fused.launch import kernel
+from nnvq_torch.kernels.numba.launch import Ints, kernel
 
-Ints = NDArray[np.int64]
 Words = NDArray[np.uint32]
 
 _TABLE_BITS = 12

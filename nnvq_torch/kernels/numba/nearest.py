@@ -7,11 +7,14 @@ Either way, the scores have a known error, and a call that is closer than it is 
 from typing import Any
 
 import numpy as np
+import torch
 from numba import prange
 from numpy.typing import NDArray
+from torch import Tensor
 
-from nnvq_torch.kernels.fused.direct import Floats, Ints, compare_all, compare_exactly
-from nnvq_torch.kernels.fused.lanes import (
+from nnvq_torch.kernels.nearest import UNDERFLOW, rounding_share
+from nnvq_torch.kernels.numba.direct import compare_all, compare_exactly
+from nnvq_torch.kernels.numba.lanes import (
     LANES,
     PAIRED_PRODUCTS,
     first_sum,
@@ -23,15 +26,18 @@ from nnvq_torch.kernels.fused.lanes import (
     splat,
     store,
 )
-from nnvq_torch.kernels.fused.launch import (
+from nnvq_torch.kernels.numba.launch import (
     MIN_THREADED_WORK,
+    Floats,
+    Ints,
+    array,
     inlined,
     kernel,
     launch,
     summing_kernel,
     threaded_kernel,
 )
-from nnvq_torch.kernels.fused.tiles import ROWS, WORDS, add_tile, aligned, transpose
+from nnvq_torch.kernels.numba.tiles import ROWS, WORDS, add_tile, aligned, transpose
 
 _GROUP = 32  # codewords whose best score is kept, so that a close call rechecks few
 _FEW_ROWS = 4  # up to here, preparing the codebook costs more than comparing directly
@@ -42,49 +48,46 @@ _OVERFLOW = 1e36  # past this, a rival's terms may not have fitted in float32
 _NORMS = (1e-24, 1e24)  # squared lengths for which its scale is safe in float32
 
 
-def nearest_rows(x: Floats, codebook: Floats, rounding: float, floor: float) -> tuple[Ints, bool]:
-    """`[..., dim]` to `[...]` indices, and whether all was finite; -1 marks a row that was not.
+def nearest_codewords(x: Tensor, codebook: Tensor) -> Tensor:
+    """The Numba form of the primitive."""
+    found = np.empty(x.shape[0], np.int64)
+    _nearest(array(x), array(codebook), rounding_share(x), found)
+    return torch.from_numpy(found)
 
-    `rounding` and `floor` bound float32's error in the gap between two scores.
-    """
-    indices: Ints = np.empty(x.shape[:-1], np.int64)
-    found = indices
-    if x.ndim != 2:
-        x, found = x.reshape(-1, x.shape[-1]), indices.reshape(-1)
+
+def _nearest(x: Floats, codebook: Floats, rounding: float, found: Ints) -> None:
     size, dim = codebook.shape
     if len(x) <= _FEW_ROWS:
-        return indices, compare_all(x, codebook, rounding, floor, found)
+        compare_all(x, codebook, rounding, found)
+        return
     paired = PAIRED_PRODUCTS and dim >= _PAIRED_DIM and size >= _PAIRED_SIZE
     if not paired and len(x) * size * dim < MIN_THREADED_WORK:
-        return indices, _search_briefly(x, codebook, rounding, floor, found)
+        _search_briefly(x, codebook, rounding, found)
+        return
     centre, norms, longest = _measure(codebook)
     if paired and _NORMS[0] < longest < _NORMS[1]:
         weights = np.zeros((len(norms), -(-dim // 2)), np.int32)
         unit = _to_pairs(codebook, centre, longest, weights.view(np.int16))
     else:
         weights, unit = _to_floats(codebook, centre, len(norms)), 0.0
-    arguments = x, codebook, centre, weights, norms, unit, rounding, floor, found
+    arguments = x, codebook, centre, weights, norms, unit, rounding, found
     launch(_search, _search_threaded, len(x), len(x) * size * dim, *arguments)
-    return indices, _all_finite(codebook, longest, found)
+    _void_if_not_finite(codebook, longest, found)
 
 
 @kernel
-def _search_briefly(
-    x: Floats, codebook: Floats, rounding: float, floor: float, found: Ints
-) -> bool:
+def _search_briefly(x: Floats, codebook: Floats, rounding: float, found: Ints) -> None:
     """The float32 search in one call, since a small one costs less than the calls of its parts."""
     centre, norms, longest = _measure(codebook)
     weights = _to_floats(codebook, centre, len(norms))
-    _search(np.intp(0), len(x), x, codebook, centre, weights, norms, 0.0, rounding, floor, found)
-    return _all_finite(codebook, longest, found)
+    _search(np.intp(0), len(x), x, codebook, centre, weights, norms, 0.0, rounding, found)
+    _void_if_not_finite(codebook, longest, found)
 
 
 @kernel
-def _all_finite(codebook: Floats, longest: float, found: Ints) -> bool:
-    signs = 0
-    for index in found:
-        signs |= index
-    return signs >= 0 and bool(longest < np.inf or np.isfinite(codebook).all())
+def _void_if_not_finite(codebook: Floats, longest: float, found: Ints) -> None:
+    if not (longest < np.inf or np.isfinite(codebook).all()):
+        found[:] = -1
 
 
 @summing_kernel
@@ -244,7 +247,6 @@ def _search(
     norms: Floats,
     unit: float,
     rounding: float,
-    floor: float,
     indices: Ints,
 ) -> None:
     columns = aligned(weights.shape[1])
@@ -264,7 +266,7 @@ def _search(
             best, winner, least = ranked[0, row], np.int64(ranked[2, row]), np.inf
             doubt = coarseness * ranked[3, row]
             size = 5 * lengths[row] + best + doubt
-            limit = best + doubt + rounding * size + floor if size < _OVERFLOW else np.inf
+            limit = best + doubt + rounding * size + UNDERFLOW if size < _OVERFLOW else np.inf
             if not ranked[1, row] > limit > -np.inf:
                 winner = np.int64(-1)
                 for group in range(len(groups)):

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from nnvq_torch.kernels.fused.direct import Floats
-from nnvq_torch.kernels.fused.lanes import LANES, add_products, load, load_one, transpose_square
-from nnvq_torch.kernels.fused.launch import inlined, kernel
+from nnvq_torch.kernels.numba.lanes import LANES, add_products, load, load_one, transpose_square
+from nnvq_torch.kernels.numba.launch import Floats, inlined, inner_kernel, kernel
 
 ROWS = 2 * LANES  # input vectors in a tile
 WORDS = 4  # rows of the matrix
@@ -22,17 +21,17 @@ def _add(sums: Any, a: Any, b: Any, weights: Any, offset: int) -> Any:
 def add_tile(sums: Any, columns: Floats, weights: Any, words: Any) -> Any:
     """Four pairs of sums, plus the products of `[depth, ROWS]` columns with the rows `words`."""
     s0, s1, s2, s3 = sums
-    depth = weights.shape[1]
-    for d in range(depth):
+    step = weights.shape[1]
+    for d in range(len(columns)):
         a, b = load(columns, d * ROWS), load(columns, d * ROWS + LANES)
-        s0 = _add(s0, a, b, weights, words[0] * depth + d)
-        s1 = _add(s1, a, b, weights, words[1] * depth + d)
-        s2 = _add(s2, a, b, weights, words[2] * depth + d)
-        s3 = _add(s3, a, b, weights, words[3] * depth + d)
+        s0 = _add(s0, a, b, weights, words[0] * step + d)
+        s1 = _add(s1, a, b, weights, words[1] * step + d)
+        s2 = _add(s2, a, b, weights, words[2] * step + d)
+        s3 = _add(s3, a, b, weights, words[3] * step + d)
     return s0, s1, s2, s3
 
 
-@kernel
+@inner_kernel
 def transpose(source: Floats, target: Floats) -> None:
     """Write `target[j, i] = source[i, j]` wherever both exist."""
     step, pitch = source.shape[1], target.shape[1]

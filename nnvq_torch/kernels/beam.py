@@ -1,18 +1,24 @@
-"""The beam search through a recurrent decoder."""
+"""The beam search through any recurrent decoder, in torch."""
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-
-from nnvq_torch.kernels.paths import Extensions, follow
 
 _FRAMES_AT_ONCE = 32
 _MAX_PIECES = 1024  # a tensor for each frame of a long stream would outweigh the stream
 
 
 State = Sequence[Tensor]  # its parts, each `[rows * paths, size]`
+
+
+class Extensions(NamedTuple):
+    """The paths that survive one frame, cheapest first."""
+
+    cost: Tensor  # [rows, kept]
+    parent: Tensor  # [rows, kept], the path that each one continues
+    codes: Tensor  # [rows, kept, stages]
 
 
 class Step(Protocol):
@@ -26,13 +32,25 @@ class Step(Protocol):
 
 
 def beam_search(
-    step: Step, x: Tensor, mask: Tensor | None, state: State, lookahead: int
+    step: Step,
+    x: Tensor,
+    mask: Tensor | None,
+    state: State,
+    lookahead: int,
+    rows_at_once: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Codes `[rows, T, stages]` for `x`, `[rows, T, dim]`, and the state after the last frame.
 
     No code depends on more than `lookahead` later frames, which also bounds the memory held.
     `mask` is true for the leading frames of each row; the padding after them decides nothing.
     """
+    if rows_at_once is not None and len(x) > rows_at_once:
+        found = []
+        for first in range(0, len(x), rows_at_once):
+            rows = slice(first, first + rows_at_once)
+            present, parts = None if mask is None else mask[rows], [part[rows] for part in state]
+            found.append(beam_search(step, x[rows], present, parts, lookahead))
+        return torch.cat([codes for codes, _ in found]), torch.cat([last for _, last in found])
     cost, last_state = x.new_zeros((x.shape[0], 1)), x if mask is None else _best(state, len(x))
     undecided: list[Extensions] = []
     decided: list[Tensor] = []
@@ -61,6 +79,29 @@ def beam_search(
     if undecided:
         decided.append(_decide(undecided, len(undecided))[0])
     return torch.cat(joined + decided, 1), _best(state, x.shape[0]) if mask is None else last_state
+
+
+def cheapest(totals: Tensor, width: int) -> Extensions:
+    """The `width` smallest of `totals`, `[rows, paths, codebook_size]`, in each row."""
+    _, paths, size = totals.shape
+    if width == 1:
+        cost, position = totals.flatten(1).min(1, keepdim=True)
+    else:
+        cost, position = totals.flatten(1).topk(min(width, paths * size), largest=False)
+    return Extensions(cost, position // size, (position % size)[..., None])
+
+
+def follow(values: Tensor, parent: Tensor) -> Tensor:
+    """`values[row, parent[row, i]]`: `[rows, paths, ...]` to `[rows, kept, ...]`."""
+    picked = values.flatten(0, 1).index_select(0, flat_parents(parent, values.shape[1]))
+    return picked.unflatten(0, parent.shape)
+
+
+def flat_parents(parent: Tensor, paths: int) -> Tensor:
+    """`[rows, kept]` parents as indices into `[rows * paths]`."""
+    return parent.add(
+        torch.arange(parent.shape[0], device=parent.device)[:, None], alpha=paths
+    ).flatten()
 
 
 def _best(state: State, rows: int) -> Tensor:

@@ -1,14 +1,18 @@
 """Tree descent one vector at a time, with a node's children side by side in the lanes."""
 
+import math
 from typing import Any
 
 import numpy as np
+import torch
 from numba import prange
-from numpy.typing import NDArray
+from torch import Tensor
 
-from nnvq_torch.kernels.fused.lanes import (
+from nnvq_torch.kernels.descent import FARTHEST
+from nnvq_torch.kernels.numba.lanes import (
     LANES,
     if_less,
+    lesser,
     load,
     load_one,
     multiply_add,
@@ -17,40 +21,35 @@ from nnvq_torch.kernels.fused.lanes import (
     splat,
     store,
 )
-from nnvq_torch.kernels.fused.launch import inlined, kernel, launch, threaded_kernel
-
-Floats = NDArray[np.float32]
-Ints = NDArray[np.int64]
-
-_FARTHEST = 1e38  # an overflowed distance must still rank before an empty lane
-
-
-@kernel
-def lay_out(centres: Floats, penalties: Floats, first: Ints, counts: Ints) -> tuple[Any, ...]:
-    """Each node's children as a `[dim, count]` block, the padded penalties, and a row for each
-    node: its first child, their count, and whether any of them has children.
-    """
-    nodes, dim = centres.shape
-    blocks = np.zeros(nodes * dim + LANES, np.float32)
-    padded = np.zeros(nodes + LANES, np.float32)
-    links = np.zeros((nodes, 3), np.int32)
-    for node in range(nodes):
-        start, count = first[node], counts[node]
-        links[node, 0], links[node, 1], padded[node] = start, count, penalties[node]
-        for child in range(count):
-            links[node, 2] |= counts[start + child] > 0
-            for d in range(dim):
-                blocks[start * dim + d * count + child] = centres[start + child, d]
-    return blocks, padded, links
+from nnvq_torch.kernels.numba.launch import (
+    Floats,
+    Ints,
+    array,
+    inlined,
+    kernel,
+    launch,
+    threaded_kernel,
+)
 
 
-def descend_rows(
-    x: Floats, nodes: Ints, layout: tuple[Any, ...], scale: float, beam: int, widest: int
-) -> None:
-    """Replace each row's starting node by the leaf that `x * scale` reaches from it."""
-    registers = beam * -(-widest // LANES)
-    arguments = x, nodes, *layout, scale, beam, registers
-    launch(_descend, _descend_threaded, len(x), x.size * LANES * 4 * beam, *arguments)
+def descend(
+    x: Tensor,
+    start: Tensor | None,
+    centres: Tensor,
+    blocks: Tensor,
+    penalties: Tensor,
+    links: Tensor,
+    scale: float,
+    widest: int,
+    beam: int,
+    levels: int,
+) -> Tensor:
+    """The Numba form of the primitive."""
+    nodes = np.zeros(len(x), np.int64) if start is None else array(start).copy()
+    layout = array(blocks), array(penalties), array(links)
+    arguments = array(x), nodes, *layout, scale, beam, beam * math.ceil(widest / LANES)
+    launch(_descend, _descend_threaded, len(x), x.numel() * LANES * 4 * beam, *arguments)
+    return torch.from_numpy(nodes)
 
 
 @inlined
@@ -73,8 +72,7 @@ def _distances(x: Floats, row: int, scale: Any, blocks: Floats, at: int, stride:
     for d in range(row * dim + dim // 4 * 4, row * dim + dim):
         s0 = _add_error(s0, scale, load_one(x, d), load(blocks, at))
         at += stride
-    one = splat(1)
-    return multiply_add(one, multiply_add(one, s0, s1), multiply_add(one, s2, s3))
+    return (s0 + s1) + (s2 + s3)
 
 
 @kernel
@@ -105,8 +103,7 @@ def _descend(
                 deeper |= links[node, 2]
                 for child in range(0, count, LANES):
                     total = _distances(x, row, factor, blocks, first * dim + child, count)
-                    total = multiply_add(splat(1), total, load(penalties, first + child))
-                    total = if_less(total, splat(_FARTHEST), total, splat(_FARTHEST))
+                    total = lesser(total + load(penalties, first + child), splat(FARTHEST))
                     store(
                         scores, filled * LANES, if_less(lanes, splat(count - child), total, empty)
                     )

@@ -1,12 +1,9 @@
 """The nearest codeword by plain distances: for a few vectors, and to settle close calls."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from nnvq_torch.kernels.fused.launch import kernel, summing_kernel
-
-Floats = NDArray[np.float32]
-Ints = NDArray[np.int64]
+from nnvq_torch.kernels.nearest import UNDERFLOW
+from nnvq_torch.kernels.numba.launch import Floats, Ints, kernel, summing_kernel
 
 
 @summing_kernel
@@ -41,13 +38,11 @@ def _rank(vector: Floats, codebook: Floats) -> tuple[int, np.float32, np.float32
 
 
 @kernel
-def compare_all(x: Floats, codebook: Floats, rounding: float, floor: float, indices: Ints) -> bool:
-    """Fill `indices`. False if a value is not finite."""
+def compare_all(x: Floats, codebook: Floats, rounding: float, indices: Ints) -> None:
+    """Fill `indices`, with -1 where a value is not finite."""
     for row in range(len(x)):
         indices[row], best, second, total = _rank(x[row], codebook)
-        if not (total < np.inf and second - best > rounding * best + floor):
+        if not (total < np.inf or np.isfinite(codebook).all()):
+            indices[row] = -1
+        elif not (total < np.inf and second - best > rounding * best + UNDERFLOW):
             indices[row], _ = compare_exactly(x[row], codebook, 0, len(codebook), -1, np.inf)
-            if indices[row] < 0 or not (total < np.inf or np.isfinite(codebook).all()):
-                indices[row + 1 :] = 0
-                return False
-    return True

@@ -1,0 +1,99 @@
+"""Linear recurrences, step by step."""
+
+from typing import Any
+
+import numpy as np
+from numba import prange
+from torch import Tensor
+
+from nnvq_torch.kernels.numba.launch import Floats, array, kernel, launch, threaded_kernel
+from nnvq_torch.kernels.numba.panels import add_product, buffer, to_panels
+from nnvq_torch.kernels.numba.tiles import transpose
+
+_GROUP = 8  # rows that share each pass over the matrix
+
+
+def gated_scan(gates: Tensor, start: Tensor) -> Tensor:
+    """The Numba form of the primitive."""
+    states = gates.new_empty((*gates.shape[:2], gates.shape[3]))
+    _gated_scan(array(gates), array(start), states.numpy())
+    return states
+
+
+def gated_scan_gradient(gates: Tensor, states: Tensor, grad_states: Tensor) -> tuple[Tensor, Tensor]:
+    """The Numba form of the primitive."""
+    grad_gates, grad_start = gates.new_empty(gates.shape), states.new_zeros(states[:, 0].shape)
+    given = array(gates), array(states), array(grad_states)
+    _gated_scan_gradient(*given, grad_gates.numpy(), grad_start.numpy())
+    return grad_gates, grad_start
+
+
+def matrix_scan(drive: Tensor, matrix: Tensor, start: Tensor) -> Tensor:
+    """The Numba form of the primitive."""
+    states = drive.new_empty(drive.shape)
+    arguments = array(drive), lay_out_matrix(array(matrix)), array(start), states.numpy()
+    launch(_matrix_scan, _matrix_scan_threaded, len(drive), drive.numel() * len(matrix), *arguments)
+    return states
+
+
+@kernel
+def lay_out_matrix(matrix: Floats) -> Floats:
+    """The panels of `y @ matrix`."""
+    transposed = np.empty_like(matrix)
+    transpose(matrix, transposed)
+    return to_panels(transposed)
+
+
+@kernel
+def _gated_scan(gates: Floats, start: Floats, states: Floats) -> None:
+    rows, frames, size = states.shape
+    for row in range(rows):
+        memory = start[row].copy()
+        for time in range(frames):
+            for unit in range(size):
+                states[row, time, unit] = memory[unit]
+                memory[unit] = gates[row, time, 0, unit] * memory[unit] + gates[row, time, 1, unit]
+
+
+@kernel
+def _gated_scan_gradient(
+    gates: Floats, states: Floats, grad_states: Floats, grad_gates: Floats, grad_start: Floats
+) -> None:
+    rows, frames, size = states.shape
+    for row in range(rows):
+        grad = grad_start[row]
+        for step in range(frames):
+            time = np.uint64(frames - 1 - step)
+            for unit in range(size):
+                grad_gates[row, time, 0, unit] = grad[unit] * states[row, time, unit]
+            for unit in range(size):
+                grad_gates[row, time, 1, unit] = grad[unit]
+                grad[unit] = gates[row, time, 0, unit] * grad[unit] + grad_states[row, time, unit]
+
+
+@kernel
+def _matrix_scan(
+    first: int, stop: int, drive: Floats, panels: Floats, start: Floats, states: Floats
+) -> None:
+    _, frames, size = drive.shape
+    halves = buffer(2 * _GROUP, size).reshape(2, _GROUP, -1)
+    before, after = halves[0], halves[1]
+    for group in range(first, stop, _GROUP):
+        rows = min(_GROUP, stop - group)
+        for row in range(rows):
+            for d in range(size):
+                before[row, d] = start[group + row, d]
+        for time in range(frames):
+            for row in range(rows):
+                for d in range(size):
+                    after[row, d] = drive[np.uint64(group + row), time, d]
+            add_product(after, before, panels, rows)
+            for row in range(rows):
+                for d in range(size):
+                    states[np.uint64(group + row), time, d] = before[row, d] = after[row, d]
+
+
+@threaded_kernel
+def _matrix_scan_threaded(threads: int, rows: int, *args: Any) -> None:
+    for part in prange(threads):
+        _matrix_scan(rows * part // threads, rows * (part + 1) // threads, *args)

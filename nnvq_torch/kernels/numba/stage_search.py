@@ -1,0 +1,238 @@
+"""The stage search, for a group of rows at a time so that they share each pass over a codebook.
+
+A score is cost + |t|² + g² · c² - 2 g t · c, for target t, gain g and codeword c: two products.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from nnvq_torch.kernels.numba.lanes import LANES, load, multiply_add, splat, store, total
+from nnvq_torch.kernels.numba.launch import (
+    Floats,
+    Ints,
+    array,
+    inlined,
+    inner_kernel,
+    kernel,
+    launch,
+    threaded_kernel,
+)
+from nnvq_torch.kernels.numba.panels import (
+    PANEL,
+    add_product,
+    buffer,
+    fill_panels,
+    fill_rows,
+    round_up,
+)
+from nnvq_torch.kernels.numba.selection import Shortlist, new_shortlist, select
+from nnvq_torch.kernels.stage_search import path_counts
+
+_GROUP_PATHS, _GROUP_ROWS = 32, 8  # more would push the scores out of the cache
+_ALL_STAGES, _NO_SCALE = np.empty(0, np.int64), np.empty((0, 0, 0), np.float32)
+
+
+def extend_paths(
+    target: Tensor,
+    scale: Tensor | None,
+    cost: Tensor,
+    codebooks: Tensor,
+    width: int,
+    kept: int,
+    depth: Tensor | None,
+) -> tuple[Tensor, ...]:
+    """The Numba form of the primitive."""
+    (rows, paths), (stages, size, dim) = cost.shape, codebooks.shape
+    width, kept = path_counts(paths, codebooks, width, kept, depth is not None)
+    parent, codes = np.empty((rows, kept), np.int64), np.empty((rows, kept, stages), np.int64)
+    found = np.empty((rows, kept), np.float32), parent, codes
+    depths = _ALL_STAGES if depth is None else array(depth)
+    words = array(codebooks)[: stages if depth is None else depths.max(initial=1)]
+    gain = _NO_SCALE if scale is None else array(scale)
+    given = array(target), gain, array(cost), depths, words, lay_out_codebooks(words)
+    work = 2 * rows * (paths + width * (stages - 1)) * size * dim
+    launch(_extend_rows, _extend_threaded, rows, work, *given, width, *found)
+    return tuple(map(torch.from_numpy, found))
+
+
+class Paths(NamedTuple):
+    """Room for `extend`. Path p of the group's row r is at `r * paths + p`."""
+
+    target: Floats  # these three are its input
+    gain: Floats
+    cost: Floats
+    new_cost: Floats  # these three are its result
+    parent: Ints
+    codes: Ints
+    residuals: Floats  # [2, paths, dim]: stages write to the two halves in turn
+    origins: Ints  # [2, paths]: the input path that each one comes from
+    links: Ints  # [stages, paths, 2]: each one's path before the stage, and its code
+    weights: Floats
+    norms: Floats
+    scores: Floats
+    padding: Floats  # [1, padded size]: infinite past the last codeword
+    shortlist: Shortlist
+
+
+@inlined
+def group_rows(paths: int) -> int:
+    """How many rows of this many paths to search together."""
+    return max(1, min(_GROUP_ROWS, _GROUP_PATHS // paths))
+
+
+@kernel
+def lay_out_codebooks(codebooks: Floats) -> Floats:
+    """Panels, `[2, stages, ...]`, of the codewords and of their squares."""
+    stages, size, dim = codebooks.shape
+    count = round_up(size, PANEL) // PANEL
+    flat = buffer(2, stages * count * dim * PANEL)
+    panels = flat.reshape(2, stages, count, dim, PANEL)
+    for stage in range(stages):
+        fill_panels(codebooks[stage], panels[0, stage])
+    for at in range(0, flat.shape[1], LANES):
+        store(flat, flat.shape[1] + at, load(flat, at) * load(flat, at))
+    return panels
+
+
+@kernel
+def new_paths(rows: int, paths: int, width: int, codebooks: Floats) -> Paths:
+    """Room to extend `paths` paths in each of `rows` rows, by `width` at a time."""
+    stages, size, dim = codebooks.shape
+    most, padding = rows * max(paths, width), buffer(1, size)
+    padding[0, size:] = np.inf
+    return Paths(
+        buffer(rows * paths, dim),
+        buffer(rows * paths, dim),
+        np.zeros(rows * paths, np.float32),
+        np.empty(most, np.float32),
+        np.empty(most, np.int64),
+        np.empty((most, stages), np.int64),
+        buffer(2 * most, dim).reshape(2, most, round_up(dim, PANEL)),
+        np.empty((2, most), np.int64),
+        np.empty((stages, most, 2), np.int64),
+        buffer(most, dim),
+        buffer(rows * paths, size),
+        buffer(most if stages > 1 else rows * paths, size),
+        padding,
+        new_shortlist(width),
+    )
+
+
+@inlined
+def _squared_length(values: Floats, row: int, dim: int) -> np.float32:
+    sums = splat(0)
+    for at in range(row * values.shape[1], row * values.shape[1] + dim, LANES):
+        sums = multiply_add(load(values, at), load(values, at), sums)
+    return total(sums)
+
+
+@inner_kernel
+def _score(room: Paths, half: int, count: int, inputs: int, words: Floats, squares: Floats) -> None:
+    """Fill `room.scores` for the `count` paths in `half`, which come from `inputs` input paths."""
+    residuals, origins, weights = room.residuals[half], room.origins[half], room.weights
+    pitch, size, dim = weights.shape[1], room.scores.shape[1], words.shape[1]
+    shared = count > inputs  # then paths of one origin share their first product
+    for path in range(min(count, inputs)):
+        origin = path if shared else origins[path]
+        for d in range(0, dim, LANES):
+            gain = load(room.gain, origin * pitch + d)
+            store(weights, path * pitch + d, gain * gain)
+    fill_rows(room.norms, room.padding, min(count, inputs))
+    add_product(room.norms, weights, squares, min(count, inputs))
+    for path in range(count):
+        origin = origins[path]
+        for d in range(0, dim, LANES):
+            cross = load(room.gain, origin * pitch + d) * load(residuals, path * pitch + d)
+            store(weights, path * pitch + d, splat(-2) * cross)
+        base, norms = splat(room.new_cost[path]), (origin if shared else path) * size
+        for word in range(0, size, LANES):
+            store(room.scores, path * size + word, base + load(room.norms, norms + word))
+    add_product(room.scores, weights, words, count)
+
+
+@inner_kernel
+def extend(
+    room: Paths, rows: int, paths: int, width: int, kept: int, codebooks: Floats, panels: Floats
+) -> int:
+    """Extend the input of `room` through every stage. Returns how many paths each row has left."""
+    stages, size, dim = codebooks.shape
+    residuals, origins, links, shortlist = room.residuals, room.origins, room.links, room.shortlist
+    padded, pitch, live = room.scores.shape[1], room.target.shape[1], paths
+    for path in range(rows * paths):
+        for at in range(path * pitch, path * pitch + dim, LANES):
+            store(residuals, at, load(room.target, at))
+        origins[0, path] = path
+        room.new_cost[path] = room.cost[path] + _squared_length(room.target, path, dim)
+    for stage in range(stages):
+        half, before, after = stage % 2, residuals[stage % 2], residuals[1 - stage % 2]
+        _score(room, half, rows * live, rows * paths, panels[0, stage], panels[1, stage])
+        wanted = min(kept if stage + 1 == stages else width, live * size)
+        for row in range(rows):
+            select(room.scores, row * live * padded, live * padded, wanted, shortlist)
+            for rank in range(wanted):
+                parent, code = divmod(np.uint32(shortlist.best_places[rank]), np.uint32(padded))
+                path, source = np.uint64(row * wanted + rank), np.uint64(row * live + parent)
+                origin = np.uint64(origins[half, source])
+                links[stage, path, 0], links[stage, path, 1] = source, code
+                origins[1 - half, path] = origin
+                for d in range(dim):
+                    after[path, d] = before[source, d] - room.gain[origin, d] * codebooks[stage, code, d]
+                # Measured afresh, since the two products cancel where the error is small.
+                cost = room.cost[origin] + _squared_length(after, np.int64(path), dim)
+                room.new_cost[path] = cost if shortlist.best[rank] < np.inf else np.inf
+        live = wanted
+    for row in range(rows):
+        for path in range(row * live, (row + 1) * live):
+            source = path
+            for stage in range(stages - 1, -1, -1):
+                source, room.codes[path, stage] = links[stage, source, 0], links[stage, source, 1]
+            room.parent[path] = source - row * paths
+    return live
+
+
+@kernel
+def _extend_rows(
+    start: int,
+    stop: int,
+    target: Floats,
+    scale: Floats,
+    cost: Floats,
+    depth: Ints,
+    codebooks: Floats,
+    panels: Floats,
+    width: int,
+    out_cost: Floats,
+    out_parent: Ints,
+    out_codes: Ints,
+) -> None:
+    (_, paths, dim), kept = target.shape, out_cost.shape[1]
+    group = 1 if len(depth) else min(group_rows(width), max(1, stop - start))
+    room = new_paths(group, paths, width, codebooks)
+    for first in range(start, stop, group):
+        rows = min(group, stop - first)
+        for row in range(rows):
+            for path in range(paths):
+                at = np.uint64(row * paths + path)
+                room.cost[at] = cost[first + row, path]
+                for d in range(dim):
+                    room.target[at, d] = target[first + row, path, d]
+                    room.gain[at, d] = scale[first + row, path, d] if len(scale) else 1
+        stages = max(0, min(depth[first], len(codebooks))) if len(depth) else len(codebooks)
+        extend(room, rows, paths, width, kept, codebooks[:stages], panels)
+        for row in range(rows):
+            for rank in range(kept):
+                at = row * kept + rank if stages else 0
+                out_cost[first + row, rank] = room.new_cost[at]
+                out_parent[first + row, rank] = room.parent[at]
+                for stage in range(out_codes.shape[2]):
+                    out_codes[first + row, rank, stage] = room.codes[at, stage] if stage < stages else -1
+
+
+@threaded_kernel
+def _extend_threaded(threads: int, rows: int, *args: Any) -> None:
+    for part in prange(threads):
+        _extend_rows(rows * part // threads, rows * (part + 1) // threads, *args)
