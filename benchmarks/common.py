@@ -91,11 +91,6 @@ def run_command(arguments: str, folder: str, status: int = 0) -> tuple[float, fl
     return seconds, peak * _RSS_MEGABYTES
 
 
-def with_numba(fused: bool) -> Any:
-    """A context in which the kernels take their fused or their torch form."""
-    return mock.patch("nnvq_torch.kernels.fused.installed", return_value=fused)
-
-
 def run_jobs(function: Callable[..., Any], jobs: Sequence[Any], workers: int | None) -> list[Any]:
     """`function(job)` for each job, on one core each: small models gain little from more."""
     one_core = mock.patch.dict(os.environ, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")

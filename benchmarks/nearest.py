@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from vector_quantize_pytorch import VectorQuantize
 
-from benchmarks.common import best_seconds, extra_megabytes, milliseconds, print_table, with_numba
-from nnvq_torch import nearest
+from benchmarks.common import best_seconds, extra_megabytes, milliseconds, print_table
+from nnvq_torch import nearest, torch_kernels
 
 _DIMS, _SIZES = (3, 24, 72, 200, 768), (20, 300, 5000)
 _USUAL_WORK = 1 << 29  # multiply-adds in a call of the usual size
@@ -50,7 +50,7 @@ def compare(dim: int, size: int, device: str) -> list[object]:
         ratios.append(f"{best_seconds(flat_search(x, codebook)) / ours:.1f}x")
     x = data[:usual]
     ours = best_seconds(lambda: nearest(x, codebook))
-    with with_numba(False):
+    with torch_kernels():
         in_torch = best_seconds(lambda: nearest(x, codebook), 2)
     layer, memory = layer_seconds(x, codebook), extra_megabytes(lambda: nearest(data, codebook))
     times = milliseconds(ours), milliseconds(in_torch)

@@ -12,9 +12,9 @@ from sklearn.cluster import BisectingKMeans
 from torch import Tensor
 
 from benchmarks import datasets
-from benchmarks.common import best_seconds, peak_megabytes, print_table, run_jobs, with_numba
+from benchmarks.common import best_seconds, peak_megabytes, print_table, run_jobs
 from benchmarks.peers import choose_faiss_blas
-from nnvq_torch import GeneticTreeVQ, snr_db
+from nnvq_torch import GeneticTreeVQ, snr_db, torch_kernels
 
 
 def seconds_for(work: Callable[[], object]) -> float:
@@ -37,7 +37,7 @@ def compare(train: Tensor, test: Tensor, leaves: int) -> Iterator[list[Any]]:
     yield row("`GeneticTreeVQ`", design, lambda: tree.encode(test), words)
     for beam in (1, 4):
         yield row(f"at beam {beam}", "", functools.partial(tree.encode, test, beam=beam), words)
-    with with_numba(False):
+    with torch_kernels():
         in_torch = row("torch form", "", lambda: tree.encode(test), words)
     yield in_torch
     means = faiss.Kmeans(dim, leaves, niter=20, min_points_per_centroid=1)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import coding, commands, nearest, speech, training
+from benchmarks import coding, commands, nearest, speech, steps, training
 from benchmarks.peers import choose_faiss_blas
 
 
@@ -13,6 +13,7 @@ def main() -> None:
     parts = {
         "nearest": lambda: nearest.report(options.device),
         "training": lambda: training.report(options.data, options.device),
+        "steps": lambda: steps.report(options.device),
         "coding": lambda: coding.report(options.data, options.device),
         "speech": lambda: speech.report_speed(options.data / "speech/test", options.device),
         "commands": lambda: commands.report(options.data),

@@ -29,6 +29,8 @@ def about(subject: object) -> Iterator[None]:
 
 def check_int(name: str, value: object, low: int = 1, high: float = math.inf) -> int:
     """Return `value` if it is a whole number from `low` to `high`."""
+    if type(value) is int and low <= value <= high:  # the usual case; the general test is slow
+        return value
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise InputError(f"{name} must be a whole number {_span(low, high)}, got {value!r}")
     return int(value)

@@ -45,7 +45,9 @@ def quick_fit(model, data, steps=None, **options):
 
 @functools.cache
 def _fitted(kind):
-    return quick_fit(KINDS[kind](DIM, SIZE), signal(40, 50, seed=99))
+    # Whichever test asks first must find the global generator as it left it.
+    with torch.random.fork_rng(devices=[]):
+        return quick_fit(KINDS[kind](DIM, SIZE), signal(40, 50, seed=99))
 
 
 def fitted(kind):

@@ -1,5 +1,6 @@
 """The LBG algorithm: Lloyd steps on a codebook that grows by splitting, and its annealed form."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -9,6 +10,7 @@ from nnvq_torch.clustering.cells import Cells
 from nnvq_torch.kernels.cells import cell_sums
 from nnvq_torch.optim.annealed import cooled
 
+_FIRST_SHARE = 1 / 16  # of the codewords start on random vectors: growing from fewer gains nothing
 _GROWTH_STEPS = 2  # Lloyd steps between splits
 _GROWTH_VECTORS = 32  # vectors a codeword that those steps look at
 _BATCH_VECTORS = 32  # the same, in a step of `settle`
@@ -31,12 +33,12 @@ def centroids(x: Tensor, cells: Cells) -> Tensor:
 
 
 def growth(size: int) -> list[int]:
-    """The sizes that a codebook passes through on its way from one codeword to `size`."""
-    sizes = [1]
+    """The sizes that a codebook passes through on its way to `size`."""
+    sizes = [math.ceil(_FIRST_SHARE * size)]
     while sizes[-1] < size:
         # Growing by half, not doubling, lets the cells with the most distortion split more often.
         sizes.append(min(size, sizes[-1] + max(1, sizes[-1] // 2)))
-    return sizes[1:]
+    return sizes
 
 
 def lbg(
@@ -46,13 +48,14 @@ def lbg(
 
     It ends with at most `steps` Lloyd steps on all of them.
     """
-    codebook = x[:_GROWTH_VECTORS].mean(0, keepdim=True)
-    for grown in growth(size):
+    sizes = growth(size)
+    codebook = x[torch.arange(sizes[0], device=x.device) % len(x)]
+    for grown in sizes:
         sample = x[: _GROWTH_VECTORS * max(grown, _GROWTH_VECTORS)]
-        cells = Cells.of(sample, codebook)
-        codebook = _split(sample, cells, grown - len(codebook), generator)
+        if grown > len(codebook):
+            codebook = _split(sample, Cells.of(sample, codebook), grown - len(codebook), generator)
         for _ in range(_GROWTH_STEPS):
-            codebook = centroids(sample, Cells.of(sample, codebook))
+            codebook = centroids(sample, cells := Cells.of(sample, codebook))
         if watch:
             watch(cells, 0.0)
     return lloyd(x, settle(x, codebook), steps, watch)
@@ -125,8 +128,7 @@ def anneal(
 def _split(x: Tensor, cells: Cells, count: int, generator: torch.Generator) -> Tensor:
     """Split the `count` cells with the most distortion, each across a wide direction."""
     offsets, centres = cells.offsets(x), cells.centroids()
-    axes = torch.randn(centres.shape, generator=generator, device="cpu").to(centres)
-    along = torch.linalg.vecdot(offsets, axes.index_select(0, cells.labels))
+    along = offsets @ torch.randn(x.shape[1], generator=generator, device="cpu").to(x)
     axes = cell_sums(offsets.mul_(along[:, None]), cells.labels[:, None], len(centres))[0][0]
     chosen = cells.distortions.topk(count).indices
     spread = (cells.distortions / cells.counts.clamp(min=1) / (4 * x.shape[1])).sqrt().to(x)

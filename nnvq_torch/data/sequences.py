@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nnvq_torch.errors import InputError
+from nnvq_torch.seeding import generator
 
 Ints = NDArray[np.int64]
 
@@ -20,9 +21,9 @@ _BLOCK_ELEMENTS = 1 << 22
 
 
 class Rows(Protocol):
-    """`[count, dim]` numbers that an integer array can index: an array, or a file on disk."""
+    """`[count, dim]` numbers that an integer array can index: an array, a file, or a GPU's tensor."""
 
-    def __getitem__(self, index: Any, /) -> NDArray[Any]: ...
+    def __getitem__(self, index: Any, /) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,15 @@ class Sequences:
     lengths: Ints
 
     @staticmethod
-    def of(data: Any, dim: int) -> "Sequences":
-        """Check and wrap a tensor or array `[..., T, dim]`, or a list of them."""
-        if not isinstance(data, Sequences):
+    def of(data: Any, dim: int, *, ordered: bool = True) -> "Sequences":
+        """Check and wrap a tensor or array `[..., T, dim]`, or a list of them.
+
+        One tensor on a GPU stays there and, unless its order matters, becomes one sequence.
+        """
+        if _is_sound_on_gpu(data, dim):
+            frames = data.shape[-2] if ordered else data.numel() // dim
+            data = Sequences.from_arrays([data.detach().reshape(-1, frames, dim)], dim)
+        elif not isinstance(data, Sequences):
             items = data if isinstance(data, list | tuple) else [data]
             data = Sequences.from_arrays([_as_array(item, dim) for item in items], dim)
         if data.dim != dim:
@@ -60,7 +67,7 @@ class Sequences:
             ]
             source = np.zeros_like(source)
         else:
-            sources = [_Flattened(array) for array in arrays]
+            sources = [a.flatten(0, 1) if isinstance(a, Tensor) else _Flattened(a) for a in arrays]
             sizes = shapes.prod(1)
             starts -= (np.cumsum(sizes) - sizes)[source]
         return Sequences(dim, sources, source, starts, lengths).select(lengths > 0)
@@ -129,9 +136,8 @@ class Sequences:
         steps = np.arange(self.lengths.max(initial=0))
         mask = steps < self.lengths[:, None]
         rows = self.starts[:, None] + np.minimum(steps, self.lengths[:, None] - 1)
-        values = self._read(slice(None), rows, like)
-        values[~mask] = 0
-        return torch.from_numpy(values).to(like), torch.from_numpy(mask).to(like.device)
+        values, present = self._read(slice(None), rows, like), torch.from_numpy(mask).to(like.device)
+        return values if mask.all() else values.masked_fill_(~present[..., None], 0), present
 
     def tensors(self) -> list[Tensor]:
         """A copy of each sequence, as float32 `[T_i, dim]`."""
@@ -157,18 +163,24 @@ class Sequences:
 
     def sample(self, count: int, rng: np.random.Generator, like: Tensor) -> Tensor:
         """At most `count` of the vectors, `[N, dim]`, in random order."""
+        if len(self) == 1 and isinstance(rows := self.sources[0], Tensor):
+            shuffler = generator(int(rng.integers(1 << 62)), device=rows.device)
+            order = torch.randperm(self.total, generator=shuffler, device=rows.device)
+            return rows[int(self.starts[0]) :][order[:count]].to(like)
         which, offsets = self.locate(rng.choice(self.total, min(count, self.total), replace=False))
-        return torch.from_numpy(self._read(which, self.starts[which] + offsets, like)).to(like)
+        return self._read(which, self.starts[which] + offsets, like)
 
-    def _read(self, which: Any, rows: Ints, like: Tensor) -> NDArray[Any]:
+    def _read(self, which: Any, rows: Ints, like: Tensor) -> Tensor:
         """The vectors at `rows`, whose first axis follows the sequences `which`."""
         dtype = "f8" if like.dtype == torch.float64 else "f4"
+        if isinstance(only := self.sources[0], Tensor):
+            return only[torch.from_numpy(rows).to(only.device)].to(like)
         if len(self.sources) == 1:
-            return np.asarray(self.sources[0][rows], dtype)
+            return torch.from_numpy(np.asarray(only[rows], dtype)).to(like)
         values, sources = np.empty((*rows.shape, self.dim), dtype), self.source[which]
         for source in np.unique(sources):
             values[sources == source] = self.sources[source][rows[sources == source]]
-        return values
+        return torch.from_numpy(values).to(like)
 
     def design_vectors(self, codewords: int | None, seed: int, like: Tensor) -> Tensor:
         """`vectors`, or a sample of them that is ample to place `codewords` codewords."""
@@ -224,6 +236,15 @@ def to_array(item: Any) -> NDArray[Any]:
         item = item.detach().cpu()
         item = item.float() if item.dtype == torch.bfloat16 else item  # NumPy has no bfloat16
     return np.asanyarray(item)
+
+
+def _is_sound_on_gpu(data: Any, dim: int) -> bool:
+    """Anything else goes the way of arrays, whose checks name what is wrong."""
+    if not (isinstance(data, Tensor) and data.is_cuda and data.is_floating_point()):
+        return False
+    if data.ndim < 2 or data.shape[-1] != dim or data.numel() == 0:
+        return False
+    return float(torch.linalg.vector_norm(data.detach(), torch.inf)) <= MAX_MAGNITUDE
 
 
 def _as_array(item: Any, dim: int) -> NDArray[Any]:

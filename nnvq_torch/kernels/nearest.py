@@ -23,19 +23,18 @@ def nearest(x: Tensor, codebook: Tensor) -> Tensor:
     if not (isinstance(x, Tensor) and isinstance(codebook, Tensor)):
         x, codebook = torch.as_tensor(x), torch.as_tensor(codebook)
     _check_shapes(x, codebook)
-    rows = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
-    dtype = search_dtype(x.dtype, codebook.dtype)
-    if x.dtype is codebook.dtype is dtype and (compiling() or rows.is_contiguous()):
+    traced, dtype = compiling() or exporting(), search_dtype(x.dtype, codebook.dtype)
+    flat = x.ndim == 2
+    rows = x if flat else x.reshape(-1, x.shape[-1])
+    if x.dtype is codebook.dtype is dtype and rows.is_contiguous():
         found = nearest_codewords(rows, codebook)
-    elif compiling() or exporting():
-        found = nearest_codewords(rows.to(dtype), codebook.to(dtype))
-    else:
-        blocks = rows.split(max(1, 8 * block_elements(x.device) // x.shape[-1]))
+    else:  # converted a block at a time
+        blocks = [rows] if traced else rows.split(1 + 8 * block_elements(x.device) // x.shape[-1])
         codebook = codebook.to(dtype)
         found = torch.cat([nearest_codewords(block.to(dtype), codebook) for block in blocks])
-    if not (compiling() or exporting()) and _any_negative(found):
+    if not traced and _any_negative(found):
         _refuse(found, codebook)
-    return found if x.ndim == 2 else found.view(x.shape[:-1])
+    return found if flat else found.view(x.shape[:-1])
 
 
 @primitive(lambda x, _: x.new_empty(x.shape[0], dtype=torch.int64))

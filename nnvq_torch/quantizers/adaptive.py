@@ -22,6 +22,7 @@ SETTLED_BATCHES = 1000  # after this many, the running statistics move at their 
 # Work that changes things slowly is shared out over a round of training calls, so each stays lean.
 ROUND = 4
 STATISTICS_TURN, _REVIVAL_TURN = 1, 3
+_EARLY_CALLS = 64  # a host's latents move so fast at first that their scale is followed every call
 
 
 class AdaptiveQuantizer(Quantizer):
@@ -90,7 +91,7 @@ class AdaptiveQuantizer(Quantizer):
 
     def _track(self, call: int, x: Tensor, counted: Tensor, usable: Tensor, ranks: Ranks) -> None:
         """Move the running statistics toward the `counted` frames, if it is their turn."""
-        if call % ROUND == STATISTICS_TURN:
+        if call < _EARLY_CALLS or call % ROUND == STATISTICS_TURN:
             self.units.update(x, counted.expand(x.shape[:2]), tracking_rate(call), ranks)
 
     def _loss(self, z: Tensor, mask: Tensor | None, codes: Tensor, decoded: Decoded) -> Tensor:

@@ -73,6 +73,7 @@ class Quantizer(nn.Module, ABC):
     lookahead = 0
     fit_options: tuple[str, ...] | None = None  # the settings that `fit` takes; None is all
     framing = Framing()  # how the commands turn files into this model's vectors
+    _fits_in_order = True  # whether `fit` needs to know which vectors follow each other
     _output_like: Tensor
 
     def __init__(
@@ -114,7 +115,7 @@ class Quantizer(nn.Module, ABC):
         ranks = Ranks.current(distributed)
         fitting = Fitting(check_int("seed", seed, 0), callback, checkpoints, ranks)
         chosen = FitSettings.of(settings, self.fit_options)
-        data = Sequences.of(data, self.dim)
+        data = Sequences.of(data, self.dim, ordered=self._fits_in_order)
         with torch.inference_mode(False), torch.no_grad(), full_precision(self.like.device):
             self.eval()._fit(data, chosen, fitting)
         return self

@@ -33,6 +33,7 @@ class CodebookVQ(AdaptiveQuantizer):
     """
 
     fit_options = ("steps", "temperature")
+    _fits_in_order = False
 
     def __init__(
         self,

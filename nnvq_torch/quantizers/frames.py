@@ -33,7 +33,7 @@ class Layout:
 
     def pack(self, values: Tensor) -> Tensor:
         """`[..., T, width]` to `[rows, T, width]`."""
-        values = values.reshape(self.rows, self.frames, values.shape[-1])
+        values = _shaped(values, self.rows, self.frames)
         if self.mask is None:
             return values
         return values.scatter(1, self._places[..., None].expand_as(values), values)
@@ -43,7 +43,7 @@ class Layout:
         if self.mask is not None:
             values = values.masked_fill(~self.mask[..., None], fill)
             values = values.gather(1, self._places[..., None].expand_as(values))
-        return values.reshape(*self.leading, self.frames, values.shape[-1])
+        return _shaped(values, *self.leading, self.frames)
 
     def pack_state(self, state: Tensor | None, size: int, like: Tensor) -> Tensor:
         """A stream's `[..., size]` state as `[rows, size]`; zeros start a stream."""
@@ -55,11 +55,11 @@ class Layout:
                 f"state must have shape {(*self.leading, size)}, got {tuple(state.shape)}"
             )
         check_finite("state", state)
-        return state.detach().to(like.dtype).reshape(self.rows, size)
+        return _shaped(_converted(state, like), self.rows)
 
     def unpack_state(self, state: Tensor) -> Tensor:
-        """`[rows, size]` to `[..., size]`, cut from its graph."""
-        return state.detach().reshape(*self.leading, state.shape[-1])
+        """`[rows, size]` to `[..., size]`."""
+        return _shaped(state, *self.leading)
 
 
 def check_input(x: Any, mask: Any, dim: int, like: Tensor) -> tuple[Tensor, Layout]:
@@ -67,7 +67,7 @@ def check_input(x: Any, mask: Any, dim: int, like: Tensor) -> tuple[Tensor, Layo
     x = _as_tensor("x", x, like)
     if x.ndim < 2 or x.shape[-1] != dim:
         raise InputError(f"x must be [..., T, {dim}], got shape {tuple(x.shape)}")
-    x = x.to(like.dtype)
+    x = _converted(x, like)
     if mask is not None:
         mask = _as_tensor("mask", mask, like)
         if mask.shape != x.shape[:-1]:
@@ -103,6 +103,17 @@ def with_stages(codes: Tensor, stages: int) -> Tensor:
     return torch.nn.functional.pad(codes, (0, missing), value=ABSENT) if missing else codes
 
 
+def _shaped(values: Tensor, *leading: int) -> Tensor:
+    """Here and in `_converted`, a call that changes nothing would slow a one-frame chunk."""
+    if len(leading) == values.ndim - 1 and values.shape[:-1] == leading:
+        return values
+    return values.reshape(*leading, values.shape[-1])
+
+
+def _converted(values: Tensor, like: Tensor) -> Tensor:
+    return values if values.dtype is like.dtype else values.to(like.dtype)
+
+
 def _as_tensor(name: str, value: Any, like: Tensor) -> Tensor:
     if not isinstance(value, Tensor):
         try:
@@ -125,8 +136,8 @@ def check_finite(name: str, values: Tensor) -> None:
     """Refuse NaN, and values too large for float32's sums."""
     if exporting() or values.numel() == 0:
         return
-    values = values.detach()
-    low, high = map(float, values.aminmax())
+    values = values.detach() if values.requires_grad else values
+    low, high = map(Tensor.item, values.aminmax())
     if not -MAX_MAGNITUDE <= low <= high <= MAX_MAGNITUDE:
         index = (~(values.abs() <= MAX_MAGNITUDE)).nonzero()[0].tolist()
         value = float(values[tuple(index)])

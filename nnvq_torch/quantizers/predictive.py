@@ -90,12 +90,12 @@ class PredictiveNNVQ(NeuralQuantizer):
     ) -> tuple[Tensor, Tensor]:
         paths = search.beam if search.lookahead else 1
         width = max(search.beam, _STAGE_BEAM * paths) if search.stages > 1 else paths
-        predictor = self.predictor
+        predictor, codebooks = self.predictor, self.codewords.weight
         return recurrent_search(
             z,
             mask,
             state,
-            self.codewords.weight[: search.stages],
+            codebooks if search.stages == self.stages else codebooks[: search.stages],
             self.head.weights(),
             self.cell.weights(),
             predictor.matrices,
@@ -181,6 +181,6 @@ class PredictiveNNVQ(NeuralQuantizer):
             ranks.copy_from(0, self.predictor.state_dict().values())
 
     def _refits(self, call: int) -> bool:
-        """At calls 4, 8, 16 and so on, up to a steady period that grows with the cost of solving."""
-        period = _REFIT_CALLS * (1 + self.dim // 256)
-        return call % ROUND == 0 and (call % period == 0 or call.bit_count() == 1)
+        """Four times in each doubling of the calls; less often if wide, as solving costs dim³."""
+        period = min(max(ROUND, 2 ** call.bit_length() // 8), _REFIT_CALLS)
+        return call % (period * (1 + self.dim // 128)) == 0

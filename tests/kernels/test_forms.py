@@ -65,10 +65,10 @@ def test_numbas_cache_follows_the_files_that_a_kernel_inlines(tmp_path):
     package = shutil.copytree(Path(nnvq_torch.__file__).parent / "kernels", tmp_path / "nnvq_torch/kernels")
     (package.parent / "__init__.py").touch()
     (package / "numba/outer.py").write_text(
-        "from .inner import value\nfrom .launch import kernel\n@kernel\ndef get(): return value()\n"
+        "from .inner import value\nfrom .compiling import kernel\n@kernel\ndef get(): return value()\n"
     )
     for value in ("1", "22"):
-        inner = f"from .launch import inlined\n@inlined\ndef value(): return {value}\n"
+        inner = f"from .compiling import inlined\n@inlined\ndef value(): return {value}\n"
         (package / "numba/inner.py").write_text(inner)
         code = "from nnvq_torch.kernels.numba.outer import get; print(get())"
         assert python(code, folder=tmp_path, NUMBA_CACHE_DIR="").stdout.strip() == value

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnvq_torch.kernels.numba.launch import Floats, Ints, array, kernel, summing_kernel
+from nnvq_torch.kernels.numba.compiling import Floats, Ints, array, kernel, summing_kernel
 
 
 def sum_codewords(codebooks: Tensor, codes: Tensor) -> Tensor:

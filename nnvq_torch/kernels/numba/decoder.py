@@ -5,6 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnvq_torch.kernels.decoder import MAX_KEEP, MEMORY_RANGE, OUTPUT_RANGE
+from nnvq_torch.kernels.numba.compiling import (
+    Floats,
+    allocating_kernel,
+    inlined,
+    inner_kernel,
+)
 from nnvq_torch.kernels.numba.lanes import (
     LANES,
     exponential,
@@ -14,8 +20,14 @@ from nnvq_torch.kernels.numba.lanes import (
     square_root,
     store,
 )
-from nnvq_torch.kernels.numba.launch import Floats, inlined, inner_kernel, kernel
-from nnvq_torch.kernels.numba.panels import add_product, buffer, fill_rows, round_up, to_panels
+from nnvq_torch.kernels.numba.panels import (
+    add_product,
+    buffer,
+    fill_rows,
+    padded_row,
+    round_up,
+    to_panels,
+)
 
 
 class Perceptron(NamedTuple):
@@ -31,32 +43,31 @@ class Perceptron(NamedTuple):
     out: Floats
 
 
-@kernel
-def _spread_halves(matrix: Floats, lead: int) -> Floats:
-    """Pad each half of the rows to whole registers, after `lead` rows of zeros."""
+@allocating_kernel
+def _pad_halves(matrix: Floats) -> Floats:
+    """Pad each half of the rows to whole registers."""
     half, depth = len(matrix) // 2, matrix.shape[1]
-    padded = round_up(lead + half, LANES)
-    spread = np.zeros((2 * padded, depth), np.float32)
+    if half % LANES == 0:
+        return matrix
+    padded = np.zeros((2 * round_up(half, LANES), depth), np.float32)
     for row in range(2 * half):
-        place = np.uint64(row // half * padded + lead + row % half)
+        place = np.uint64(row // half * len(padded) // 2 + row % half)
         for d in range(depth):
-            spread[place, d] = matrix[row, d]
-    return spread
+            padded[place, d] = matrix[row, d]
+    return padded
 
 
-@kernel
-def new_perceptron(weights: tuple[Floats, ...], rows: int, lead: int) -> Perceptron:
-    """For up to `rows` rows at a time. Each half of its output has `lead` zeros in front."""
+@allocating_kernel
+def new_perceptron(weights: tuple[Floats, ...], rows: int) -> Perceptron:
+    """For up to `rows` rows at a time."""
     direct, direct_bias, hidden, hidden_bias, output = weights
-    bias, inner_bias = _spread_halves(direct_bias, lead), buffer(1, len(hidden))
-    for unit in range(len(hidden)):
-        inner_bias[0, unit] = hidden_bias[unit, 0]
+    bias = _pad_halves(direct_bias.reshape(-1, 1))
     return Perceptron(
-        to_panels(_spread_halves(direct, lead)),
-        bias,
+        to_panels(_pad_halves(direct)),
+        bias.reshape(1, -1),
         to_panels(hidden),
-        inner_bias,
-        to_panels(_spread_halves(output, lead)),
+        padded_row(hidden_bias),
+        to_panels(_pad_halves(output)),
         buffer(rows, direct.shape[1]),
         buffer(rows, len(hidden)),
         buffer(rows, len(bias)),
@@ -98,13 +109,15 @@ def predict(head: Perceptron, memory: Floats, rows: int, innovation: float) -> N
 
 @inner_kernel
 def memory_gates(cell: Perceptron, word: Floats, gates: Floats) -> None:
-    """Write one codeword's `keep` and `drive` to the two rows of `gates`."""
+    """Write one codeword's `keep` and `drive` to `gates`, whose rows have a register to spare."""
     for d in range(len(word)):
         cell.inputs[0, d] = word[d]
     _apply(cell, np.int64(1))
-    half = gates.shape[1]
+    half = cell.out.shape[1] // 2
     for at in range(0, half, LANES):
         keep = splat(MAX_KEEP) * _soft_limit(load(cell.out, at), 1.0)
-        store(gates, at, keep)
-        store(gates, half + at, square_root(splat(1) - keep * keep) * load(cell.out, half + at))
+        store(gates[0], 1 + at, keep)
+        store(gates[1], 1 + at, square_root(splat(1) - keep * keep) * load(cell.out, half + at))
     gates[0, 0], gates[1, 0] = 0, 1
+    for unit in range(1 + half, gates.shape[1]):
+        gates[0, unit] = gates[1, unit] = 0

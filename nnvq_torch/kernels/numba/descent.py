@@ -5,10 +5,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from nnvq_torch.kernels.descent import FARTHEST
+from nnvq_torch.kernels.numba.compiling import (
+    Floats,
+    Ints,
+    array,
+    inlined,
+    kernel,
+)
 from nnvq_torch.kernels.numba.lanes import (
     LANES,
     if_less,
@@ -21,15 +27,7 @@ from nnvq_torch.kernels.numba.lanes import (
     splat,
     store,
 )
-from nnvq_torch.kernels.numba.launch import (
-    Floats,
-    Ints,
-    array,
-    inlined,
-    kernel,
-    launch,
-    threaded_kernel,
-)
+from nnvq_torch.kernels.numba.threads import share_rows
 
 
 def descend(
@@ -48,7 +46,7 @@ def descend(
     nodes = np.zeros(len(x), np.int64) if start is None else array(start).copy()
     layout = array(blocks), array(penalties), array(links)
     arguments = array(x), nodes, *layout, scale, beam, beam * math.ceil(widest / LANES)
-    launch(_descend, _descend_threaded, len(x), x.numel() * LANES * 4 * beam, *arguments)
+    share_rows(_descend, len(x), x.numel() * LANES * 4 * beam, *arguments)
     return torch.from_numpy(nodes)
 
 
@@ -128,9 +126,3 @@ def _descend(
                     live += 1
                 elif low < best:
                     nodes[row], best = node, low
-
-
-@threaded_kernel
-def _descend_threaded(threads: int, rows: int, *args: Any) -> None:
-    for part in prange(threads):
-        _descend(rows * part // threads, rows * (part + 1) // threads, *args)

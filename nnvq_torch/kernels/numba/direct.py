@@ -3,7 +3,7 @@
 import numpy as np
 
 from nnvq_torch.kernels.nearest import UNDERFLOW
-from nnvq_torch.kernels.numba.launch import Floats, Ints, kernel, summing_kernel
+from nnvq_torch.kernels.numba.compiling import Floats, Ints, kernel, summing_kernel
 
 
 @summing_kernel

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from nnvq_torch.kernels.numba.launch import Ints, kernel
+from nnvq_torch.kernels.numba.compiling import Ints, kernel
 
 Words = NDArray[np.uint32]
 

@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import binding, ir
 from numba import config, types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 _FEATURES = config.CPU_FEATURES
 if _FEATURES is None:
@@ -120,20 +120,15 @@ def splat(_: Any, value: Any) -> Any:
     return _lanes(types.float32), lambda _c, builder, _s, args: _broadcast(builder, args[0])
 
 
-def _overload_operator(symbol: Any, instruction: str) -> None:
-    @intrinsic
-    def apply(_: Any, a: Any, b: Any) -> Any:
-        return _lanes(_lanes, _lanes), lambda _c, builder, _s, args: getattr(builder, instruction)(*args)
-
-    @overload(symbol, inline="always")
-    def _(a, b):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
-        return (lambda a, b: apply(a, b)) if a == b == _lanes else None
+def _define_operator(symbol: Any, instruction: Callable[..., Any]) -> None:
+    type_callable(symbol)(lambda _: lambda a, b: _lanes if a == b == _lanes else None)
+    lower_builtin(symbol, _lanes, _lanes)(lambda _c, builder, _s, args: instruction(builder, *args))
 
 
-_overload_operator(operator.add, "fadd")
-_overload_operator(operator.sub, "fsub")
-_overload_operator(operator.mul, "fmul")
-_overload_operator(operator.truediv, "fdiv")
+_define_operator(operator.add, ir.IRBuilder.fadd)
+_define_operator(operator.sub, ir.IRBuilder.fsub)
+_define_operator(operator.mul, ir.IRBuilder.fmul)
+_define_operator(operator.truediv, ir.IRBuilder.fdiv)
 
 
 @intrinsic

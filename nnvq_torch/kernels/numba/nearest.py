@@ -8,11 +8,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from numpy.typing import NDArray
 from torch import Tensor
 
 from nnvq_torch.kernels.nearest import UNDERFLOW, rounding_share
+from nnvq_torch.kernels.numba.compiling import (
+    Floats,
+    Ints,
+    array,
+    inlined,
+    kernel,
+    summing_kernel,
+)
 from nnvq_torch.kernels.numba.direct import compare_all, compare_exactly
 from nnvq_torch.kernels.numba.lanes import (
     LANES,
@@ -26,18 +33,8 @@ from nnvq_torch.kernels.numba.lanes import (
     splat,
     store,
 )
-from nnvq_torch.kernels.numba.launch import (
-    MIN_THREADED_WORK,
-    Floats,
-    Ints,
-    array,
-    inlined,
-    kernel,
-    launch,
-    summing_kernel,
-    threaded_kernel,
-)
-from nnvq_torch.kernels.numba.tiles import ROWS, WORDS, add_tile, aligned, transpose
+from nnvq_torch.kernels.numba.threads import WORK_A_THREAD, share_rows
+from nnvq_torch.kernels.numba.tiles import ROWS, WORDS, add_tile, aligned, clear, transpose
 
 _GROUP = 32  # codewords whose best score is kept, so that a close call rechecks few
 _FEW_ROWS = 4  # up to here, preparing the codebook costs more than comparing directly
@@ -61,7 +58,7 @@ def _nearest(x: Floats, codebook: Floats, rounding: float, found: Ints) -> None:
         compare_all(x, codebook, rounding, found)
         return
     paired = PAIRED_PRODUCTS and dim >= _PAIRED_DIM and size >= _PAIRED_SIZE
-    if not paired and len(x) * size * dim < MIN_THREADED_WORK:
+    if not paired and len(x) * size * dim < 2 * WORK_A_THREAD:
         _search_briefly(x, codebook, rounding, found)
         return
     centre, norms, longest = _measure(codebook)
@@ -71,7 +68,7 @@ def _nearest(x: Floats, codebook: Floats, rounding: float, found: Ints) -> None:
     else:
         weights, unit = _to_floats(codebook, centre, len(norms)), 0.0
     arguments = x, codebook, centre, weights, norms, unit, rounding, found
-    launch(_search, _search_threaded, len(x), len(x) * size * dim, *arguments)
+    share_rows(_search, len(x), len(x) * size * dim, *arguments)
     _void_if_not_finite(codebook, longest, found)
 
 
@@ -252,6 +249,8 @@ def _search(
     columns = aligned(weights.shape[1])
     spare = np.zeros((ROWS, weights.shape[1] if unit else 0), np.float32)
     ranked, lengths, groups = aligned(4), aligned(1)[0], aligned(-(-len(norms) // _GROUP))
+    clear(columns)  # a last tile may leave some of these unwritten
+    clear(ranked)
     # Each of two scores has two rounded factors, off by at most half a unit in each dimension.
     coarseness = 2.1 * np.sqrt(x.shape[1]) * _LENGTH
     for first in range(start, stop, ROWS):
@@ -277,9 +276,3 @@ def _search(
                 words = winner * _GROUP, winner * _GROUP + _GROUP
                 winner, least = compare_exactly(rows[row], codebook, *words, winner, least)
             indices[first + row] = winner
-
-
-@threaded_kernel
-def _search_threaded(threads: int, rows: int, *args: Any) -> None:
-    for part in prange(threads):
-        _search(rows * part // threads, rows * (part + 1) // threads, *args)

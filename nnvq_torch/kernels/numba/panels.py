@@ -5,9 +5,16 @@ Each output is summed in one order, so a row's result does not depend on the row
 
 from typing import Any
 
+import numpy as np
+
+from nnvq_torch.kernels.numba.compiling import (
+    Floats,
+    allocating_kernel,
+    inlined,
+    inner_kernel,
+)
 from nnvq_torch.kernels.numba.lanes import LANES, load, load_one, multiply_add, store
-from nnvq_torch.kernels.numba.launch import Floats, inlined, inner_kernel, kernel
-from nnvq_torch.kernels.numba.tiles import ROWS, add_tile, aligned, transpose
+from nnvq_torch.kernels.numba.tiles import ROWS, add_tile, aligned, clear, transpose
 
 PANEL = ROWS
 
@@ -18,14 +25,25 @@ def round_up(count: int, step: int) -> int:
     return (count + step - 1) // step * step
 
 
-@kernel
+@allocating_kernel
 def buffer(rows: int, width: int) -> Floats:
     """Aligned zeros: `rows` rows of at least `width`, in whole panels."""
     width = round_up(width, PANEL)
-    return aligned(rows * width // PANEL).reshape(rows, width)
+    values = aligned(rows * width // PANEL)
+    clear(values)
+    return values.reshape(rows, width)
 
 
-@kernel
+@allocating_kernel
+def padded_row(values: Floats) -> Floats:
+    """A `buffer` of one row, which starts with `values`."""
+    row = buffer(np.int64(1), len(values))
+    for at in range(len(values)):
+        row[0, at] = values[at]
+    return row
+
+
+@allocating_kernel
 def to_panels(matrix: Floats) -> Floats:
     """`[outputs, depth]`, as `nn.Linear` holds it, to `[panels, depth, PANEL]`; zeros pad it."""
     count, depth = round_up(len(matrix), PANEL) // PANEL, matrix.shape[1]
@@ -36,7 +54,8 @@ def to_panels(matrix: Floats) -> Floats:
 
 @inner_kernel
 def fill_panels(matrix: Floats, panels: Floats) -> None:
-    """`to_panels`, into zeros that are already there."""
+    """`to_panels`, into memory that is already there."""
+    clear(panels[len(panels) - 1])
     for panel in range(len(panels)):
         transpose(matrix[panel * PANEL : (panel + 1) * PANEL], panels[panel])
 

@@ -4,21 +4,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
-from nnvq_torch.kernels.numba.decoder import Perceptron, memory_gates, new_perceptron, predict
-from nnvq_torch.kernels.numba.lanes import LANES, load, multiply_add, splat, store
-from nnvq_torch.kernels.numba.launch import (
+from nnvq_torch.kernels.numba.compiling import (
     Floats,
     Ints,
     array,
     inner_kernel,
     kernel,
-    launch,
-    threaded_kernel,
 )
-from nnvq_torch.kernels.numba.panels import add_product, buffer, round_up
+from nnvq_torch.kernels.numba.decoder import Perceptron, memory_gates, new_perceptron, predict
+from nnvq_torch.kernels.numba.lanes import LANES, load, multiply_add, splat, store
+from nnvq_torch.kernels.numba.panels import add_product, buffer, padded_row, round_up
 from nnvq_torch.kernels.numba.scan import lay_out_matrix
 from nnvq_torch.kernels.numba.stage_search import (
     Paths,
@@ -27,6 +24,7 @@ from nnvq_torch.kernels.numba.stage_search import (
     lay_out_codebooks,
     new_paths,
 )
+from nnvq_torch.kernels.numba.threads import share_rows
 
 
 def recurrent_search(
@@ -48,11 +46,11 @@ def recurrent_search(
     lengths = np.full(rows, frames) if mask is None else array(mask).sum(1)
     codes, states = np.zeros((rows, frames, stages), np.int64), array(state).copy()
     words = array(codebooks)
-    weights = [array(weight).reshape(weight.shape[0], -1) for weight in (*head, *cell)]
+    weights = [array(weight) for weight in (*head, *cell)]
     model = words, lay_out_codebooks(words), array(matrices), array(innovation)[()], array(emphasis)
     arguments = array(z), lengths, states, codes, *model, paths, width, min(lookahead, frames)
     work = rows * frames * (width * stages * size * dim + paths * weights[4].size)
-    launch(_search, _search_threaded, rows, work, *arguments, *weights)
+    share_rows(_search, rows, work, *arguments, *weights)
     return torch.from_numpy(codes), torch.from_numpy(states)
 
 
@@ -103,14 +101,14 @@ def _advance(
     """Write the states of the `after` paths that each row's `before` paths have led to."""
     (stages, _, dim), centres, gates = codebooks.shape, decoder.centres, decoder.gates
     old, new, outputs = decoder.memory[half], decoder.memory[1 - half], decoder.outputs[1 - half]
-    pitch, gate_size = old.shape[1], gates.shape[2]
+    pitch, gate_size, units = old.shape[1], gates.shape[2], decoder.head.direct.shape[1]
     for row in range(rows):
         for path in range(row * after, (row + 1) * after):
             parent, code = row * before + room.parent[path], room.codes[path, 0]
             if not decoder.has_gates[code]:
                 memory_gates(decoder.cell, codebooks[0, code], gates[code])
                 decoder.has_gates[code] = True
-            for unit in range(0, gate_size, LANES):
+            for unit in range(0, units, LANES):
                 at = 2 * code * gate_size + unit
                 memory = load(old, parent * pitch + unit)
                 memory = multiply_add(load(gates, at), memory, load(gates, at + gate_size))
@@ -227,27 +225,19 @@ def _search(
     (stages, size, dim), units = codebooks.shape, weights[0].shape[1]
     group = 1 if paths > 1 else min(group_rows(width), max(1, stop - start))
     loops, count = (states.shape[1] - units) // dim, group * paths
-    first_matrix, padded_emphasis = lay_out_matrix(matrices[0]), buffer(1, dim)
-    for d in range(dim):
-        padded_emphasis[0, d] = emphasis[d]
+    first_matrix = lay_out_matrix(matrices[0])
     decoder = _Decoder(
-        new_perceptron(weights[:5], count, np.int64(0)),
-        new_perceptron(weights[5:], np.int64(1), np.int64(1)),
+        new_perceptron(weights[:5], count),
+        new_perceptron(weights[5:], np.int64(1)),
         (first_matrix, lay_out_matrix(matrices[1]) if loops > 1 else first_matrix),
-        np.empty((size, 2, round_up(units, LANES)), np.float32),
+        np.empty((size, 2, round_up(units - 1, LANES) + LANES), np.float32),
         np.zeros(size, np.bool_),
         buffer(2 * count, units).reshape(2, count, -1),
         buffer(2 * loops * count, dim).reshape(2, loops, count, -1),
         buffer(loops * count, dim).reshape(loops, count, -1),
     )
-    room, model = new_paths(group, paths, width, codebooks), (codebooks, panels, innovation, padded_emphasis)
+    room, model = new_paths(group, paths, width, codebooks, codebooks[:0]), (codebooks, panels, innovation, padded_row(emphasis))
     history = np.empty((lookahead + 2, paths, 1 + stages), np.int64)
     for first in range(start, stop, group):
         rows = slice(first, min(first + group, stop))
         _search_group(z[rows], lengths[rows], states[rows], codes[rows], model, decoder, room, history, width)
-
-
-@threaded_kernel
-def _search_threaded(threads: int, rows: int, *args: Any) -> None:
-    for part in prange(threads):
-        _search(rows * part // threads, rows * (part + 1) // threads, *args)

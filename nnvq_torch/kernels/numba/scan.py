@@ -1,13 +1,12 @@
 """Linear recurrences, step by step."""
 
-from typing import Any
 
 import numpy as np
-from numba import prange
 from torch import Tensor
 
-from nnvq_torch.kernels.numba.launch import Floats, array, kernel, launch, threaded_kernel
+from nnvq_torch.kernels.numba.compiling import Floats, array, kernel
 from nnvq_torch.kernels.numba.panels import add_product, buffer, to_panels
+from nnvq_torch.kernels.numba.threads import share_rows
 from nnvq_torch.kernels.numba.tiles import transpose
 
 _GROUP = 8  # rows that share each pass over the matrix
@@ -32,7 +31,7 @@ def matrix_scan(drive: Tensor, matrix: Tensor, start: Tensor) -> Tensor:
     """The Numba form of the primitive."""
     states = drive.new_empty(drive.shape)
     arguments = array(drive), lay_out_matrix(array(matrix)), array(start), states.numpy()
-    launch(_matrix_scan, _matrix_scan_threaded, len(drive), drive.numel() * len(matrix), *arguments)
+    share_rows(_matrix_scan, len(drive), drive.numel() * len(matrix), *arguments)
     return states
 
 
@@ -91,9 +90,3 @@ def _matrix_scan(
             for row in range(rows):
                 for d in range(size):
                     states[np.uint64(group + row), time, d] = before[row, d] = after[row, d]
-
-
-@threaded_kernel
-def _matrix_scan_threaded(threads: int, rows: int, *args: Any) -> None:
-    for part in prange(threads):
-        _matrix_scan(rows * part // threads, rows * (part + 1) // threads, *args)

@@ -5,6 +5,13 @@ from typing import NamedTuple
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
+from nnvq_torch.kernels.numba.compiling import (
+    Floats,
+    Ints,
+    allocating_kernel,
+    inlined,
+    inner_kernel,
+)
 from nnvq_torch.kernels.numba.lanes import (
     LANES,
     count_less,
@@ -16,7 +23,6 @@ from nnvq_torch.kernels.numba.lanes import (
     splat,
     store,
 )
-from nnvq_torch.kernels.numba.launch import Floats, Ints, inlined, inner_kernel, kernel
 
 
 class Shortlist(NamedTuple):
@@ -28,7 +34,7 @@ class Shortlist(NamedTuple):
     best_places: Ints
 
 
-@kernel
+@allocating_kernel
 def new_shortlist(wanted: int) -> Shortlist:
     """Room to select up to `wanted` scores."""
     room = 2 * wanted + 8 * LANES

@@ -1,26 +1,26 @@
 """The stage search, for a group of rows at a time so that they share each pass over a codebook.
 
 A score is cost + |t|² + g² · c² - 2 g t · c, for target t, gain g and codeword c: two products.
+With no gain, t is the input less earlier codewords, so t · c comes from one product a row and a
+table of the products between codewords.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
-from nnvq_torch.kernels.numba.lanes import LANES, load, multiply_add, splat, store, total
-from nnvq_torch.kernels.numba.launch import (
+from nnvq_torch.kernels.numba.compiling import (
     Floats,
     Ints,
+    allocating_kernel,
     array,
     inlined,
     inner_kernel,
     kernel,
-    launch,
-    threaded_kernel,
 )
+from nnvq_torch.kernels.numba.lanes import LANES, load, multiply_add, splat, store, total
 from nnvq_torch.kernels.numba.panels import (
     PANEL,
     add_product,
@@ -30,10 +30,13 @@ from nnvq_torch.kernels.numba.panels import (
     round_up,
 )
 from nnvq_torch.kernels.numba.selection import Shortlist, new_shortlist, select
+from nnvq_torch.kernels.numba.threads import share_rows
+from nnvq_torch.kernels.numba.tiles import aligned
 from nnvq_torch.kernels.stage_search import path_counts
 
 _GROUP_PATHS, _GROUP_ROWS = 32, 8  # more would push the scores out of the cache
-_ALL_STAGES, _NO_SCALE = np.empty(0, np.int64), np.empty((0, 0, 0), np.float32)
+_MAX_TABLE = 1 << 23  # products between codewords
+_ALL_STAGES, _NONE = np.empty(0, np.int64), np.empty((0, 0, 0), np.float32)
 
 
 def extend_paths(
@@ -52,10 +55,15 @@ def extend_paths(
     found = np.empty((rows, kept), np.float32), parent, codes
     depths = _ALL_STAGES if depth is None else array(depth)
     words = array(codebooks)[: stages if depth is None else depths.max(initial=1)]
-    gain = _NO_SCALE if scale is None else array(scale)
-    given = array(target), gain, array(cost), depths, words, lay_out_codebooks(words)
+    gain = _NONE if scale is None else array(scale)
+    panels, table = lay_out_codebooks(words), _NONE
+    entries = stages * (stages - 1) // 2 * size * size
+    if scale is None and 2 * stages < dim and 0 < entries <= min(_MAX_TABLE, rows * width * size):
+        table = np.zeros((entries // size**2, size, panels.shape[2] * PANEL), np.float32)
+        share_rows(_fill_table, size, entries * dim, words, panels, table)
+    given = array(target), gain, array(cost), depths, words, panels, table
     work = 2 * rows * (paths + width * (stages - 1)) * size * dim
-    launch(_extend_rows, _extend_threaded, rows, work, *given, width, *found)
+    share_rows(_extend_rows, rows, work, *given, width, *found)
     return tuple(map(torch.from_numpy, found))
 
 
@@ -76,6 +84,8 @@ class Paths(NamedTuple):
     scores: Floats
     padding: Floats  # [1, padded size]: infinite past the last codeword
     shortlist: Shortlist
+    table: Floats  # [pairs of stages, size, padded size] of 2 c · c', if there is no gain
+    lengths: Floats  # [stages, padded size] of |c|², with that table
 
 
 @inlined
@@ -89,7 +99,7 @@ def lay_out_codebooks(codebooks: Floats) -> Floats:
     """Panels, `[2, stages, ...]`, of the codewords and of their squares."""
     stages, size, dim = codebooks.shape
     count = round_up(size, PANEL) // PANEL
-    flat = buffer(2, stages * count * dim * PANEL)
+    flat = aligned(2 * stages * count * dim).reshape(2, -1)
     panels = flat.reshape(2, stages, count, dim, PANEL)
     for stage in range(stages):
         fill_panels(codebooks[stage], panels[0, stage])
@@ -99,11 +109,29 @@ def lay_out_codebooks(codebooks: Floats) -> Floats:
 
 
 @kernel
-def new_paths(rows: int, paths: int, width: int, codebooks: Floats) -> Paths:
+def _fill_table(start: int, stop: int, codebooks: Floats, panels: Floats, table: Floats) -> None:
+    pair = 0
+    for stage in range(len(codebooks)):
+        for earlier in range(stage):
+            rows = table[pair, start:stop]
+            add_product(rows, codebooks[earlier, start:stop], panels[0, stage], stop - start)
+            for at in range(0, rows.size, LANES):
+                store(rows, at, splat(2) * load(rows, at))
+            pair += 1
+
+
+@allocating_kernel
+def new_paths(rows: int, paths: int, width: int, codebooks: Floats, table: Floats) -> Paths:
     """Room to extend `paths` paths in each of `rows` rows, by `width` at a time."""
     stages, size, dim = codebooks.shape
-    most, padding = rows * max(paths, width), buffer(1, size)
+    most, padding = rows * max(paths, width), buffer(np.int64(1), size)
     padding[0, size:] = np.inf
+    lengths = buffer(stages, size)
+    for stage in range(stages if len(table) else 0):
+        for word in range(lengths.shape[1]):
+            lengths[stage, word] = padding[0, word]
+            for d in range(dim if word < size else 0):
+                lengths[stage, word] += codebooks[stage, word, d] * codebooks[stage, word, d]
     return Paths(
         buffer(rows * paths, dim),
         buffer(rows * paths, dim),
@@ -119,6 +147,8 @@ def new_paths(rows: int, paths: int, width: int, codebooks: Floats) -> Paths:
         buffer(most if stages > 1 else rows * paths, size),
         padding,
         new_shortlist(width),
+        table,
+        lengths,
     )
 
 
@@ -155,6 +185,27 @@ def _score(room: Paths, half: int, count: int, inputs: int, words: Floats, squar
 
 
 @inner_kernel
+def _score_by_table(room: Paths, stage: int, count: int, inputs: int, words: Floats) -> None:
+    """`_score` with no gain."""
+    weights, scores, size = room.weights, room.scores, room.scores.shape[1]
+    for at in range(0, inputs * weights.shape[1], LANES):
+        store(weights, at, splat(-2) * load(room.target, at))
+    fill_rows(room.norms, room.lengths[stage : stage + 1], inputs)
+    add_product(room.norms, weights, words, inputs)
+    for path in range(count):
+        base, norms = splat(room.new_cost[path]), room.origins[stage % 2, path] * size
+        for word in range(0, size, LANES):
+            store(scores, path * size + word, base + load(room.norms, norms + word))
+        source = path
+        for earlier in range(stage - 1, -1, -1):
+            source, code = room.links[earlier, source, 0], room.links[earlier, source, 1]
+            products = room.table[stage * (stage - 1) // 2 + earlier, code]
+            for word in range(0, size, LANES):
+                at = path * size + word
+                store(scores, at, load(scores, at) + load(products, word))
+
+
+@inner_kernel
 def extend(
     room: Paths, rows: int, paths: int, width: int, kept: int, codebooks: Floats, panels: Floats
 ) -> int:
@@ -169,7 +220,10 @@ def extend(
         room.new_cost[path] = room.cost[path] + _squared_length(room.target, path, dim)
     for stage in range(stages):
         half, before, after = stage % 2, residuals[stage % 2], residuals[1 - stage % 2]
-        _score(room, half, rows * live, rows * paths, panels[0, stage], panels[1, stage])
+        if len(room.table):
+            _score_by_table(room, stage, rows * live, rows * paths, panels[0, stage])
+        else:
+            _score(room, half, rows * live, rows * paths, panels[0, stage], panels[1, stage])
         wanted = min(kept if stage + 1 == stages else width, live * size)
         for row in range(rows):
             select(room.scores, row * live * padded, live * padded, wanted, shortlist)
@@ -204,6 +258,7 @@ def _extend_rows(
     depth: Ints,
     codebooks: Floats,
     panels: Floats,
+    table: Floats,
     width: int,
     out_cost: Floats,
     out_parent: Ints,
@@ -211,7 +266,7 @@ def _extend_rows(
 ) -> None:
     (_, paths, dim), kept = target.shape, out_cost.shape[1]
     group = 1 if len(depth) else min(group_rows(width), max(1, stop - start))
-    room = new_paths(group, paths, width, codebooks)
+    room = new_paths(group, paths, width, codebooks, table)
     for first in range(start, stop, group):
         rows = min(group, stop - first)
         for row in range(rows):
@@ -230,9 +285,3 @@ def _extend_rows(
                 out_parent[first + row, rank] = room.parent[at]
                 for stage in range(out_codes.shape[2]):
                     out_codes[first + row, rank, stage] = room.codes[at, stage] if stage < stages else -1
-
-
-@threaded_kernel
-def _extend_threaded(threads: int, rows: int, *args: Any) -> None:
-    for part in prange(threads):
-        _extend_rows(rows * part // threads, rows * (part + 1) // threads, *args)

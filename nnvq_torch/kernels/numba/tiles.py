@@ -4,8 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from nnvq_torch.kernels.numba.lanes import LANES, add_products, load, load_one, transpose_square
-from nnvq_torch.kernels.numba.launch import Floats, inlined, inner_kernel, kernel
+from nnvq_torch.kernels.numba.compiling import (
+    Floats,
+    allocating_kernel,
+    inlined,
+    inner_kernel,
+)
+from nnvq_torch.kernels.numba.lanes import (
+    LANES,
+    add_products,
+    load,
+    load_one,
+    splat,
+    store,
+    transpose_square,
+)
 
 ROWS = 2 * LANES  # input vectors in a tile
 WORDS = 4  # rows of the matrix
@@ -47,9 +60,16 @@ def transpose(source: Floats, target: Floats) -> None:
             transpose_square(source, i * step + j, step, target, j * pitch + i, pitch)
 
 
-@kernel
+@allocating_kernel
 def aligned(count: int) -> Floats:
-    """Zeros, `[count, ROWS]`, on a cache line's start: a load across two takes twice as long."""
-    space = np.zeros(count * ROWS + 16, np.float32)
+    """Empty `[count, ROWS]`, on a cache line's start: a load across two takes twice as long."""
+    space = np.empty(count * ROWS + 16, np.float32)
     first = -np.int64(space.ctypes.data) // 4 % 16
     return space[first : first + count * ROWS].reshape(count, ROWS)
+
+
+@inner_kernel
+def clear(values: Floats) -> None:
+    """Fill whole registers with zeros."""
+    for at in range(0, values.size, LANES):
+        store(values, at, splat(0))
