@@ -57,10 +57,18 @@ def search_row(count: int, dim: int, size: int) -> list[object]:
         lambda: nearest(x, codebook),
         lambda: euclid_assign_triton(x[None], codebook[None], norms)[0],
     )
-    exact = torch.cat([torch.cdist(rows.double(), codebook.double()).argmin(1) for rows in x.split(1 << 15)])
+    exact = torch.cat(
+        [torch.cdist(rows.double(), codebook.double()).argmin(1) for rows in x.split(1 << 15)]
+    )
     ours, theirs = map(best_seconds, works)
     wrong = [int((work() != exact).sum()) for work in works]
-    return [f"{count:,} x {dim}", size, *map(milliseconds, (ours, theirs)), ratio(theirs, ours), *wrong]
+    return [
+        f"{count:,} x {dim}",
+        size,
+        *map(milliseconds, (ours, theirs)),
+        ratio(theirs, ours),
+        *wrong,
+    ]
 
 
 def fit_row(count: int, dim: int, size: int) -> list[object]:
@@ -101,9 +109,15 @@ def against_the_cpu() -> Iterator[list[object]]:
     predictive(x[:32]), nnvq(x[:32, :32])
     packed = compress(codec, speech)
     works = {
-        "`PredictiveNNVQ.encode`, 1 x 5,000 x 40": (predictive, lambda m, on: m.encode(stream.to(on))),
+        "`PredictiveNNVQ.encode`, 1 x 5,000 x 40": (
+            predictive,
+            lambda m, on: m.encode(stream.to(on)),
+        ),
         "`PredictiveNNVQ.encode`, 2,048 x 256 x 40": (predictive, lambda m, on: m.encode(x.to(on))),
-        "the same at beam 32, 256 rows": (predictive, lambda m, on: m.encode(x[:256].to(on), beam=32)),
+        "the same at beam 32, 256 rows": (
+            predictive,
+            lambda m, on: m.encode(x[:256].to(on), beam=32),
+        ),
         "`NNVQ.encode`, 1 x 5,000 x 40": (nnvq, lambda m, on: m.encode(stream.to(on))),
         "`compress`, a minute at 8 kHz": (codec, lambda m, _: compress(m, speech)),
         "`decompress` of that": (codec, lambda m, _: decompress(m, packed)),
@@ -120,7 +134,11 @@ def against_the_cpu() -> Iterator[list[object]]:
         started = time.perf_counter()
         model.fit(train, steps=1000, **options)
         seconds.append(time.perf_counter() - started)
-    yield ["`fit`, 1,000 steps of `gauss_markov`", *map(milliseconds, seconds), ratio(*seconds[::-1])]
+    yield [
+        "`fit`, 1,000 steps of `gauss_markov`",
+        *map(milliseconds, seconds),
+        ratio(*seconds[::-1]),
+    ]
 
 
 def main() -> None:

@@ -29,7 +29,9 @@ class LinearPredictiveVQ:
         def step(frame: Tensor, state: State, cost: Tensor) -> tuple[Extensions, State]:
             past = state[0].unflatten(0, cost.shape)
             target = frame - past @ self.matrix
-            paths = Extensions(*extend_paths(target, None, cost, self.codebooks, beam * _STAGE_BEAM, beam, None))
+            paths = Extensions(
+                *extend_paths(target, None, cost, self.codebooks, beam * _STAGE_BEAM, beam, None)
+            )
             return paths, [self._advance(follow(past, paths.parent), paths.codes).flatten(0, 1)]
 
         state = x.new_zeros(len(x), len(self.matrix))

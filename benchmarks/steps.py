@@ -75,7 +75,9 @@ def compare(kind: Any, shape: tuple[int, ...], more_stages: float, device: str) 
     torch.manual_seed(0)
     # Its quickest settings: no rotation trick, and no revival of dead codes.
     options = {"kmeans_init": True, "decay": 0.9, "rotation_trick": False}
-    peer = ResidualVQ(dim=dim, num_quantizers=math.ceil(more_stages * stages), codebook_size=size, **options)
+    peer = ResidualVQ(
+        dim=dim, num_quantizers=math.ceil(more_stages * stages), codebook_size=size, **options
+    )
     ours, snr = settled_step(kind(dim, size, stages=stages), batches)
     theirs, their_snr = settled_step(peer, batches)
     mine, other = (

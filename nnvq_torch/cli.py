@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -14,6 +15,10 @@ from nnvq_torch.errors import InputError
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command; returns its exit status."""
+    if "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
+        # Idle threads spin for milliseconds by default, which stalls a busy machine.
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+        os.environ.setdefault("KMP_BLOCKTIME", "0")
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so as to clean up
     try:
         options = _parser().parse_args(arguments)
@@ -56,36 +61,39 @@ def _evaluate(options: argparse.Namespace) -> None:
 def _compress(options: argparse.Namespace) -> None:
     from nnvq_torch.speech.shipped import DEFAULT
 
-    model = _model(options.model or DEFAULT, options)
+    model = _model(options.model or DEFAULT)
 
     from nnvq_torch.compression.paths import compress_file
+    from nnvq_torch.devices import choose_device
 
+    # Taking the files for float32 is close enough to choose a device by.
+    files = options.source.rglob("*") if options.source.is_dir() else [options.source]
+    vectors = sum(file.stat().st_size for file in files if file.is_file()) // (
+        4 * getattr(model, "dim", 1)
+    )
+    model.to(choose_device(options.device, model.gpu_saving_to_encode(vectors)))
     _convert(compress_file, "compressing", model, options, beam=options.beam)
 
 
 def _decompress(options: argparse.Namespace) -> None:
-    model = options.model and _model(options.model, options)
+    model = options.model and _model(options.model)
 
     from nnvq_torch.compression.paths import decompress_file
     from nnvq_torch.devices import choose_device
 
-    choices = {
-        "start": options.start,
-        "stop": options.stop,
-        "device": choose_device(options.device),
-    }
-    _convert(decompress_file, "decompressing", model, options, **choices)
+    device = choose_device(options.device, 0)  # writing the file takes longer than decoding it
+    choices = {"start": options.start, "stop": options.stop, "device": device}
+    _convert(decompress_file, "decompressing", model and model.to(device), options, **choices)
 
 
-def _model(name: str, options: argparse.Namespace) -> Any:
+def _model(name: str) -> Any:
     from nnvq_torch.info import model_path
 
     path = model_path(name)
 
     from nnvq_torch.checkpoint import load
-    from nnvq_torch.devices import choose_device
 
-    return load(path).to(choose_device(options.device))
+    return load(path)
 
 
 def _convert(

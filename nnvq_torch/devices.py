@@ -1,17 +1,29 @@
 """The device that a command runs on."""
 
+import math
 import os
 
 import torch
 
 from nnvq_torch.errors import InputError
 
+_GPU_START_SECONDS = 15  # to set up CUDA, and to compile Triton's kernels for a new shape of model
+_CORE_RATE = 2.5e10  # multiply-adds a second, in a Numba kernel
 
-def choose_device(name: str) -> torch.device:
-    """The device `name`, if this machine has it. "auto" takes a CUDA GPU where there is one."""
+
+def cpu_seconds(multiply_adds: float) -> float:
+    """About how long the CPU's kernels take for so much work."""
+    return multiply_adds / (_CORE_RATE * torch.get_num_threads())
+
+
+def choose_device(name: str, gpu_saving: float = math.inf) -> torch.device:
+    """The device `name`, if this machine has it.
+
+    "auto" takes a CUDA GPU only if the seconds that it would save are more than it takes to start.
+    """
     name = name.strip().lower()
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if gpu_saving > _GPU_START_SECONDS and torch.cuda.is_available() else "cpu"
     if name == "cuda":
         name = f"cuda:{os.environ.get('LOCAL_RANK', '0')}"  # torchrun gives each process a GPU
     kind, _, index = name.partition(":")

@@ -49,7 +49,9 @@ class RunningError:
     def __init__(self) -> None:
         self.count = 0
         self._origin = torch.empty(0, device="cpu")
-        self._sums = torch.zeros(3, 1, dtype=torch.float64, device="cpu")  # of offsets, their squares, errors²
+        self._sums = torch.zeros(
+            3, 1, dtype=torch.float64, device="cpu"
+        )  # of offsets, their squares, errors²
 
     def add(self, x: Tensor, x_hat: Tensor) -> None:
         """Take in `[..., dim]` values and their copies."""

@@ -7,7 +7,20 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nnvq_torch import SpeechCodec, compress, decompress, load, nearest, snr_db, torch_kernels
+from nnvq_torch import (
+    CodebookVQ,
+    PredictiveNNVQ,
+    SpeechCodec,
+    compress,
+    decompress,
+    load,
+    nearest,
+    snr_db,
+    torch_kernels,
+)
+from nnvq_torch.data.sequences import Sequences
+from nnvq_torch.devices import choose_device
+from nnvq_torch.quantizers.settings import FitSettings
 from nnvq_torch.speech.paper import PaperCelp
 from tests.support import DIM, KINDS, SIZE, TREE_KINDS, fitted, quick_fit, signal, voice, weights
 
@@ -58,7 +71,10 @@ class RoundedProducts(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.overloadpacket.__name__ in ("mm", "bmm", "addmm", "addmm_", "convolution"):
             first = 1 if "add" in func.__name__ else 0
-            factors = [v.bfloat16().float() if v.dtype == torch.float32 else v for v in args[first : first + 2]]
+            factors = [
+                v.bfloat16().float() if v.dtype == torch.float32 else v
+                for v in args[first : first + 2]
+            ]
             args = *args[:first], *factors, *args[first + 2 :]
         return func(*args, **(kwargs or {}))
 
@@ -75,12 +91,17 @@ def tf32(device):
 @pytest.mark.parametrize("forms", [contextlib.nullcontext, torch_kernels])
 def test_tf32_reaches_neither_nearest_nor_a_decoder(device, forms):
     x, codebook = torch.randn(20_000, 8, device=device), torch.randn(512, 8, device=device)
-    frames, models = signal(9, 40).to(device), [fitted(kind).to(device) for kind in ("nnvq", "predictive-stages")]
+    frames = signal(9, 40).to(device)
+    models = [fitted(kind).to(device) for kind in ("nnvq", "predictive-stages")]
     codec, speech = load("speech-low").to(device), voice(0.4)[None].to(device)
 
     def results():
         with forms():
-            return nearest(x, codebook), [model(frames)[:2] for model in models], codec.decode(codes)
+            return (
+                nearest(x, codebook),
+                [model(frames)[:2] for model in models],
+                codec.decode(codes),
+            )
 
     codes = codec.encode(speech)
     expected, product = results(), x @ codebook.T
@@ -166,3 +187,24 @@ def test_replayed_loops_equal_plain_ones_and_keep_no_memory(monkeypatch):
     assert reserved[-1] == reserved[1]
     monkeypatch.setattr("nnvq_torch.kernels.replay.can_replay", lambda _: False)
     torch.testing.assert_close(replayed, results())
+
+
+def test_auto_takes_a_gpu_only_for_work_that_repays_starting_it(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    predictive, data = PredictiveNNVQ(40, 256), Sequences.of(torch.zeros(200_000, 40), 40)
+    savings = {
+        "cuda": [
+            predictive.gpu_saving_to_fit(data, FitSettings()),
+            predictive.gpu_saving_to_encode(10**8),
+        ],
+        "cpu": [
+            predictive.gpu_saving_to_fit(data, FitSettings(steps=100)),
+            predictive.gpu_saving_to_encode(10**5),
+            CodebookVQ(40, 256).gpu_saving_to_fit(data, FitSettings()),
+            SpeechCodec().gpu_saving_to_encode(10**9),
+        ],
+    }
+    for kind, seconds in savings.items():
+        assert {choose_device("auto", saving).type for saving in seconds} == {kind}
+    assert choose_device("cuda", 0).type == "cuda"

@@ -141,7 +141,9 @@ def genetic_clusters(
     fitness = PaperFitness(check_float("weight", weight))
     evolution = Evolution(fitness, 32, check_int("generations", generations, 0), lloyd_steps=8)
     source, x = generator(check_int("seed", seed, 0)), x.to(search_dtype(x.dtype))
-    sample = x[torch.randperm(len(x), generator=source, device="cpu")[: max(512, 16 * limit)].to(x.device)][None]
+    sample = x[
+        torch.randperm(len(x), generator=source, device="cpu")[: max(512, 16 * limit)].to(x.device)
+    ][None]
     present = sample.new_ones(sample.shape[:2], dtype=torch.bool)
     sets, restore = to_sets(sample, present, present.new_full((1,), limit, dtype=torch.int64))
     with torch.autocast(x.device.type, enabled=False):

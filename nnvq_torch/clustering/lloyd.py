@@ -14,7 +14,7 @@ _FIRST_SHARE = 1 / 16  # of the codewords start on random vectors: growing from 
 _GROWTH_STEPS = 2  # Lloyd steps between splits
 _GROWTH_VECTORS = 32  # vectors a codeword that those steps look at
 _BATCH_VECTORS = 32  # the same, in a step of `settle`
-_SETTLING_STEPS, _SETTLING_PASSES = 96, 8  # it ends after either
+_SETTLING_STEPS, SETTLING_PASSES = 96, 8  # it ends after either
 _FIRST_RATE = 2.0  # times the move of a Lloyd step
 _INERTIA = 16  # in vectors: a rare cell must not leap after the one or two that a batch gives it
 _MAX_REFILLS = 50
@@ -69,7 +69,7 @@ def settle(x: Tensor, codebook: Tensor) -> Tensor:
     batches = x.tensor_split(
         max(1, len(x) // (_BATCH_VECTORS * max(len(codebook), _BATCH_VECTORS)))
     )
-    steps = min(_SETTLING_STEPS, _SETTLING_PASSES * len(batches))
+    steps = min(_SETTLING_STEPS, SETTLING_PASSES * len(batches))
     for step in range(steps):
         cells = Cells.of(batches[step % len(batches)], codebook)
         rate = _FIRST_RATE * (1 - step / steps) ** 1.5

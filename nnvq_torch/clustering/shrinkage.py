@@ -27,7 +27,9 @@ def shrink(centroids: Tensor, counts: Tensor, offsets: Tensor, samples: int) -> 
     if within.trace() <= 1e-12 * (share * (means - centre).square()).sum():
         return centroids
     noise = 1 / (share * samples).clamp(min=0.1)
-    root = torch.linalg.cholesky(within + 1e-3 * within.trace() / dim * torch.eye(dim, device="cpu"))
+    root = torch.linalg.cholesky(
+        within + 1e-3 * within.trace() / dim * torch.eye(dim, device="cpu")
+    )
     white = torch.linalg.solve_triangular(root, (means - centre).T, upper=False).T
     between, axes = torch.linalg.eigh((share * white).T @ white)
     signal = (between - size / samples).clamp(min=0)

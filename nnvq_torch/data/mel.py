@@ -35,7 +35,9 @@ def mel_filters(rate: int, fft_size: int, bands: int) -> Tensor:
     """`[fft_size // 2 + 1, bands]` triangles, evenly spaced in mel from 0 Hz to half the rate."""
     mels = torch.log1p(torch.fft.rfftfreq(fft_size, 1 / rate, device="cpu") / 700)
     spacing = mels[-1] / (bands + 1)
-    filters = (1 - (mels[:, None] / spacing - torch.arange(1, bands + 1, device="cpu")).abs()).clamp(min=0)
+    filters = (
+        1 - (mels[:, None] / spacing - torch.arange(1, bands + 1, device="cpu")).abs()
+    ).clamp(min=0)
     if not filters.any(0).all():
         raise InputError(f"{bands} mel bands are too many at {rate} Hz: some would be empty")
     return filters

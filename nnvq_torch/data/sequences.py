@@ -21,7 +21,7 @@ _BLOCK_ELEMENTS = 1 << 22
 
 
 class Rows(Protocol):
-    """`[count, dim]` numbers that an integer array can index: an array, a file, or a GPU's tensor."""
+    """`[count, dim]` numbers that an integer array can index: in memory, on disk or on a GPU."""
 
     def __getitem__(self, index: Any, /) -> Any: ...
 
@@ -136,12 +136,16 @@ class Sequences:
         steps = np.arange(self.lengths.max(initial=0))
         mask = steps < self.lengths[:, None]
         rows = self.starts[:, None] + np.minimum(steps, self.lengths[:, None] - 1)
-        values, present = self._read(slice(None), rows, like), torch.from_numpy(mask).to(like.device)
+        values = self._read(slice(None), rows, like)
+        present = torch.from_numpy(mask).to(like.device)
         return values if mask.all() else values.masked_fill_(~present[..., None], 0), present
 
     def tensors(self) -> list[Tensor]:
         """A copy of each sequence, as float32 `[T_i, dim]`."""
-        return [self.select([index]).padded(torch.empty(0, device="cpu"))[0][0] for index in range(len(self))]
+        return [
+            self.select([index]).padded(torch.empty(0, device="cpu"))[0][0]
+            for index in range(len(self))
+        ]
 
     def batches(self, like: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """`padded` batches of bounded size, longest first so that little is padding."""

@@ -68,7 +68,9 @@ class HuffmanCode:
     def write(self, symbols: Ints) -> tuple[bytes, int]:
         """`encode` for an array of valid symbols: the bytes, and how many of their bits count."""
         words = np.empty(len(symbols) + 1, np.uint32)
-        bits = self._in_numba("write_codes", len(symbols), symbols, self._values, self.lengths, words)
+        bits = self._in_numba(
+            "write_codes", len(symbols), symbols, self._values, self.lengths, words
+        )
         if bits is NotImplemented:
             encoded = self.encode(symbols.tolist())
             return encoded.tobytes(), len(encoded)

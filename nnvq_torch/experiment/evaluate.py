@@ -32,9 +32,8 @@ def evaluate(
 
     The baseline is the run's own, or is fitted on `train`.
     """
-    place = choose_device(device)
     model_file, folder, config = _locate(target)
-    model = load(model_file).to(place)
+    model = load(model_file)
     if beam is not None:
         if isinstance(model, PaperCelp):
             raise InputError("--beam does not apply to a celp model")
@@ -47,6 +46,8 @@ def evaluate(
         source = config.data.source if config.data.test is None else None
     else:
         raise InputError(f"{target} is not part of a run, so name the test data with --data PATH")
+    place = choose_device(device, model.gpu_saving_to_encode(test.total))
+    model.to(place)
     baseline: Quantizer | None = None
     if train is not None:
         baseline = fit_baseline(model, reader.read(train, dim), seed=0)

@@ -37,12 +37,15 @@ def train(config: Config, say: Callable[[str], object]) -> dict[str, Any] | None
 
     Everything that the user can get wrong is checked before the run's folder is touched.
     """
-    folder, device = RunFolder(config.out), choose_device(config.device)
+    folder = RunFolder(config.out)
+    choose_device(config.device, 0)  # a wrong name is refused before the data is read
     resumes = folder.check(config) and folder.checkpoint.exists()
     corpus = load_corpus(config)
-    model = build_model(config.model, corpus.train.dim).to(device)
+    model = build_model(config.model, corpus.train.dim)
     model.framing = corpus.framing
-    FitSettings.of(config.train.given(), model.fit_options)
+    settings = FitSettings.of(config.train.given(), model.fit_options)
+    device = choose_device(config.device, model.gpu_saving_to_fit(corpus.train, settings))
+    model.to(device)
     checkpoints = _CheckpointFile(folder.checkpoint, _fingerprint(corpus.train))
     snapshot = checkpoints.read() if resumes else None
 
@@ -124,7 +127,9 @@ class _CheckpointFile:
 
 def _fingerprint(data: Sequences) -> str:
     """A hash of the lengths and a fixed sample: the data may be too large to read again."""
-    sample = data.subset(1 << 14, 16, np.random.default_rng(0)).vectors(torch.empty(0, device="cpu"))
+    sample = data.subset(1 << 14, 16, np.random.default_rng(0)).vectors(
+        torch.empty(0, device="cpu")
+    )
     return hashlib.sha256(data.lengths.tobytes() + sample.numpy().tobytes()).hexdigest()
 
 

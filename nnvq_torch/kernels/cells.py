@@ -51,7 +51,9 @@ def _empty_cells(x: Tensor, labels: Tensor, centres: Tensor) -> tuple[Tensor, ..
 
 
 @primitive(_empty_cells)
-def add_up_cells(x: Tensor, labels: Tensor, centres: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def add_up_cells(
+    x: Tensor, labels: Tensor, centres: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """What a Lloyd step needs of `[N, dim]` vectors, of which the i-th is in cell `labels[i]`.
 
     Returns each cell's count and the sum of its vectors' offsets from its centre; each vector's

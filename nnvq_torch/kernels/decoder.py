@@ -13,7 +13,7 @@ MAX_KEEP = 0.999
 def soft_limit(values: Tensor, limit: float = 1.0) -> Tensor:
     """`limit * tanh(values / limit)`."""
     if values.is_cpu:  # where torch computes a sigmoid several times as fast
-        return (values * (2 / limit)).sigmoid_().mul(2 * limit).sub_(limit)
+        return torch.rsub((values * (-2 / limit)).sigmoid_(), limit, alpha=2 * limit)
     return (values / limit).tanh_() * limit
 
 

@@ -60,7 +60,9 @@ def recurrent_search(
         centres[0] = centres[0] + shift
         target = x - sum(centres[1:], centres[0]).view(*cost.shape, dim)
         gain = scale.view_as(target) * emphasis
-        best = Extensions(*extend_paths(target * emphasis, gain, cost, codebooks, width, paths, None))
+        best = Extensions(
+            *extend_paths(target * emphasis, gain, cost, codebooks, width, paths, None)
+        )
 
         parents = flat_parents(best.parent, cost.shape[1])
         words = codebooks[stage_numbers, best.codes.flatten(0, 1)]

@@ -68,7 +68,9 @@ class Replayed:
         with _side_stream(device):
             # This makes tensors for torch's generator, which the host's own graphs must update.
             with torch.inference_mode(False):
-                graph.capture_begin(latest and latest.pool(), capture_error_mode="thread_local")
+                graph.capture_begin(
+                    latest.pool() if latest else None, capture_error_mode="thread_local"
+                )
             try:
                 outputs = self._function(*inputs)
             finally:
@@ -87,7 +89,7 @@ def can_replay(x: Tensor) -> bool:
 def over_spans(
     function: Callable[..., Sequence[Tensor]], frames: int, state: Tensor, *inputs: Tensor
 ) -> list[Tensor]:
-    """`state, *outputs = function(state, *inputs)`, for `frames` frames at a time, with no gradient.
+    """`state, *outputs = function(state, *inputs)`, `frames` frames at a time, with no gradient.
 
     Inputs and outputs are `[rows, T, ...]`. Returns the last state and the joined outputs.
     """

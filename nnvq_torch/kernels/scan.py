@@ -24,9 +24,9 @@ def advance(gates: Tensor, memory: Tensor) -> Tensor:
 
 @primitive(lambda gates, start: gates.new_empty(gates[:, :, 0].shape))
 def gated_scan(gates: Tensor, start: Tensor) -> Tensor:
-    """The memory before each frame, `[rows, T, size]`: h[0] = start, h[t+1] = keep[t] h[t] + drive[t].
+    """The memory before each frame, `[rows, T, size]`, where h[t+1] = keep[t] h[t] + drive[t].
 
-    `gates`, `[rows, T, 2, size]`, holds `keep` and `drive`; `start` is `[rows, size]`.
+    `gates`, `[rows, T, 2, size]`, holds `keep` and `drive`; `start`, `[rows, size]`, is h[0].
     """
     if gates.shape[1] == 1:
         return start[:, None].clone()
@@ -36,8 +36,12 @@ def gated_scan(gates: Tensor, start: Tensor) -> Tensor:
     return _interleave(even, advance(first, even), gates.shape[1])
 
 
-@primitive(lambda gates, states, _: (gates.new_empty(gates.shape), gates.new_empty(states[:, 0].shape)))
-def gated_scan_gradient(gates: Tensor, states: Tensor, grad_states: Tensor) -> tuple[Tensor, Tensor]:
+@primitive(
+    lambda gates, states, _: (gates.new_empty(gates.shape), gates.new_empty(states[:, 0].shape))
+)
+def gated_scan_gradient(
+    gates: Tensor, states: Tensor, grad_states: Tensor
+) -> tuple[Tensor, Tensor]:
     """The gradients of `gates` and `start`: the same recurrence, run backward in time."""
     backward = torch.stack([gates[:, :, 0], grad_states], 2).flip(1)
     grad_drive = gated_scan(backward, torch.zeros_like(states[:, 0])).flip(1)

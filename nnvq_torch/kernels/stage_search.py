@@ -8,7 +8,9 @@ from nnvq_torch.kernels.forms import block_elements, primitive
 from nnvq_torch.kernels.tracing import exporting
 
 
-def path_counts(paths: int, codebooks: Tensor, width: int, kept: int, ragged: bool) -> tuple[int, int]:
+def path_counts(
+    paths: int, codebooks: Tensor, width: int, kept: int, ragged: bool
+) -> tuple[int, int]:
     """`width` and `kept`, cut to the paths that exist. `ragged` rows may end after one stage."""
     stages, size, _ = codebooks.shape
     width = min(width, paths * size ** (1 if ragged else min(stages, width.bit_length())))
@@ -55,10 +57,13 @@ def extend_paths(
     rows = max(1, 8 * block_elements(cost.device) // (width * sum(codebooks.shape[1:])))
     if not exporting() and len(cost) > rows:
         found = []
-        for first in range(0, len(cost), rows):
-            block = [v if v is None else v[first : first + rows] for v in (target, scale, cost, depth)]
-            found.append(extend_paths(*block[:3], codebooks, width, kept, block[3]))
-        return tuple(torch.cat(parts) for parts in zip(*found, strict=True))
+        for block in (slice(first, first + rows) for first in range(0, len(cost), rows)):
+            gain, stages = (None if part is None else part[block] for part in (scale, depth))
+            found.append(
+                extend_paths(target[block], gain, cost[block], codebooks, width, kept, stages)
+            )
+        cost, parent, codes = map(torch.cat, zip(*found, strict=True))
+        return cost, parent, codes
     scale = torch.ones_like(target) if scale is None else scale
     parent = torch.arange(cost.shape[1], device=cost.device).expand_as(cost)
     codes = parent.new_empty((*cost.shape, 0))

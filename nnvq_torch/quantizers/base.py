@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -10,9 +11,12 @@ from torch import Tensor, nn
 
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.sequences import Sequences
+from nnvq_torch.devices import cpu_seconds
 from nnvq_torch.errors import InputError, check_float, check_int
+from nnvq_torch.kernels.forms import choose_form
 from nnvq_torch.kernels.nearest import MAX_CODEBOOK_SIZE
 from nnvq_torch.kernels.precision import full_precision
+from nnvq_torch.kernels.threads import sleeping_threads
 from nnvq_torch.kernels.tracing import compiling, exporting
 from nnvq_torch.metrics import code_counts
 from nnvq_torch.quantizers.frames import (
@@ -116,7 +120,13 @@ class Quantizer(nn.Module, ABC):
         fitting = Fitting(check_int("seed", seed, 0), callback, checkpoints, ranks)
         chosen = FitSettings.of(settings, self.fit_options)
         data = Sequences.of(data, self.dim, ordered=self._fits_in_order)
-        with torch.inference_mode(False), torch.no_grad(), full_precision(self.like.device):
+        threads = sleeping_threads() if self._fits_in_small_steps(chosen) else nullcontext()
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            full_precision(self.like.device),
+            threads,
+        ):
             self.eval()._fit(data, chosen, fitting)
         return self
 
@@ -191,6 +201,14 @@ class Quantizer(nn.Module, ABC):
         """`bits_per_vector` of codes that occur `[stages, codebook_size]` times."""
         return math.log2(self.codebook_size) * int(counts.sum()) / max(1, int(counts[0].sum()))
 
+    def gpu_saving_to_encode(self, vectors: int) -> float:
+        """About how many seconds a running GPU would save on so many vectors; `auto` reads it."""
+        return cpu_seconds(vectors * self._search_work(self.beam))
+
+    def gpu_saving_to_fit(self, data: Sequences, settings: FitSettings) -> float:
+        """The same, for `fit`. A design in many small steps gains nothing."""
+        return 0.0
+
     def prepare_export(self) -> None:
         """Work out whatever the search derives from the weights, which a graph could not."""
 
@@ -259,6 +277,14 @@ class Quantizer(nn.Module, ABC):
 
         In training mode, `finite` says whether `x` is, and so whether to adapt to it.
         """
+
+    def _search_work(self, beam: int) -> int:
+        """About how many multiply-adds the search takes for a vector."""
+        return self.dim * self.codebook_size * (1 + beam * (self.stages - 1))
+
+    def _fits_in_small_steps(self, settings: FitSettings) -> bool:
+        """Whether `fit` leaves torch only operations that are too small to gain from threads."""
+        return choose_form(self.like) != "torch"
 
     def _normalise(self, x: Tensor) -> Tensor:
         """From the input's units to the model's."""

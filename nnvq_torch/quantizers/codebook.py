@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from nnvq_torch.clustering.cells import Cells
+from nnvq_torch.clustering.lloyd import SETTLING_PASSES
 from nnvq_torch.clustering.residual import Design, search_stages
 from nnvq_torch.data.sequences import Sequences, design_size
+from nnvq_torch.devices import cpu_seconds
 from nnvq_torch.metrics import decibels, usage_of_counts
 from nnvq_torch.quantizers.adaptive import AdaptiveQuantizer
 from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY, Decoded, Search
@@ -67,6 +69,11 @@ class CodebookVQ(AdaptiveQuantizer):
         words = self.codewords.weight.detach() * self.units.spread
         words[0] += self.units.mean
         return words
+
+    def gpu_saving_to_fit(self, data: Sequences, settings: FitSettings) -> float:
+        vectors = min(data.total, design_size(self.codebook_size, self.dim))
+        passes = SETTLING_PASSES + (settings.steps or 1)
+        return cpu_seconds(passes * vectors * self.stages * self.codebook_size * self.dim)
 
     def _fit(self, data: Sequences, settings: FitSettings, fitting: Fitting) -> None:
         temperature = settings.temperature or 0.0

@@ -57,7 +57,9 @@ class Codewords(nn.Module):
     def design(self, vectors: Tensor, source: torch.Generator) -> None:
         """Start from a quick LBG design on `[N, dim]` vectors."""
         effort = Design(self.weight.shape[1], beam=8, steps=4)
-        vectors = vectors[torch.randperm(len(vectors), generator=source, device="cpu").to(vectors.device)]
+        vectors = vectors[
+            torch.randperm(len(vectors), generator=source, device="cpu").to(vectors.device)
+        ]
         codebooks = self.weight[:0]
         for _ in self.weight:
             codebooks = effort.add_stage(vectors, codebooks, source)

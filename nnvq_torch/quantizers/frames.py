@@ -63,7 +63,7 @@ class Layout:
 
 
 def check_input(x: Any, mask: Any, dim: int, like: Tensor) -> tuple[Tensor, Layout]:
-    """`x` as `[..., T, dim]` in the dtype of `like`, with zeros under the mask. Its values are not checked."""
+    """`x` as `[..., T, dim]` in the dtype of `like`, with zeros under the mask."""
     x = _as_tensor("x", x, like)
     if x.ndim < 2 or x.shape[-1] != dim:
         raise InputError(f"x must be [..., T, {dim}], got shape {tuple(x.shape)}")

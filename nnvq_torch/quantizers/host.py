@@ -29,9 +29,11 @@ class CallCount(_Derived):
 
     def next(self, batches_seen: Tensor) -> int:
         """The number of this call, from 0."""
-        call = batches_seen.tolist() if batches_seen.is_cpu or not self.known else self.known
+        call = self.known
+        if batches_seen.is_cpu or not call:
+            call = int(batches_seen.numpy(force=True))
         self.known = call + 1
-        return call  # type: ignore[return-value]
+        return call
 
 
 class HostCopy(_Derived):

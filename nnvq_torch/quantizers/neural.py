@@ -28,7 +28,8 @@ _VALIDATION_VECTORS = 1 << 15
 _MIN_VECTORS_TO_SPLIT = 1000
 _START_VECTORS = 1 << 16  # what the data-dependent weights start from
 _PIECE = 512  # the longest sequence used for those two
-_BATCH_FRAMES = 2048
+_BATCH_FRAMES, _WINDOW = 2048, 32
+_SMALL_STEP = 1 << 28  # multiply-adds
 _EPOCHS = 100
 _MIN_STEPS, _MAX_STEPS = 300, 6000
 _WORK_BUDGET = 2 * 10**12  # in distance terms: a few minutes of one core
@@ -79,6 +80,9 @@ class NeuralQuantizer(AdaptiveQuantizer):
     def _path_work(self) -> int:
         """About how many distance terms the search computes for each path and frame."""
 
+    def _search_work(self, beam: int) -> int:
+        return beam * self._path_work()
+
     def _emphasis(self, search: Search) -> Tensor | float:
         """Weights on each dimension's error, in this search and in training with it."""
         return 1.0
@@ -86,6 +90,18 @@ class NeuralQuantizer(AdaptiveQuantizer):
     def _default_settings(self) -> FitSettings:
         """This model's own choices for `fit`."""
         return FitSettings()
+
+    def _fits_in_small_steps(self, settings: FitSettings) -> bool:
+        frames = (
+            settings.batch_size * (settings.window or _WINDOW)
+            if settings.batch_size
+            else _BATCH_FRAMES
+        )
+        return super()._fits_in_small_steps(settings) and frames * self._torch_work() <= _SMALL_STEP
+
+    def _torch_work(self) -> int:
+        """About how many multiply-adds a frame of `fit` leaves to torch."""
+        return sum(parameter.numel() for parameter in self._decoder_parameters())
 
     def _decode(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
         at_once = 1 + 8 * block_elements(codes.device) // max(self.state_size, self.dim)
@@ -104,9 +120,9 @@ class NeuralQuantizer(AdaptiveQuantizer):
 
     def _plan(self, data: Sequences, settings: FitSettings) -> Plan:
         chosen = self._default_settings().given() | settings.given()
-        window = min(chosen.pop("window", 32), int(data.lengths.max()))
+        window = min(chosen.pop("window", _WINDOW), int(data.lengths.max()))
         batch_size = chosen.get("batch_size", _BATCH_FRAMES // window or 1)
-        work = chosen.get("beam", self.beam) * self._path_work() + _FRAME_OVERHEAD
+        work = self._search_work(chosen.get("beam", self.beam)) + _FRAME_OVERHEAD
         steps = min(_EPOCHS * data.total, _WORK_BUDGET // work) // (batch_size * window)
         plan = Plan(
             steps=min(max(steps, _MIN_STEPS), _MAX_STEPS),

@@ -54,7 +54,9 @@ class Network(nn.Module):
         feedback = self.contraction()
 
         def run(hidden: Tensor, drives: Tensor) -> tuple[Tensor, Tensor]:
-            history = [hidden := self.advance(drive, hidden, feedback) for drive in drives.unbind(1)]
+            history = [
+                hidden := self.advance(drive, hidden, feedback) for drive in drives.unbind(1)
+            ]
             return hidden, torch.stack(history, 1)
 
         if can_replay(x) and not torch.is_grad_enabled():
@@ -195,6 +197,12 @@ class NNVQ(NeuralQuantizer):
 
     def _path_work(self) -> int:
         return self.codebook_size * self.hidden * (self.dim + 8)
+
+    def gpu_saving_to_encode(self, vectors: int) -> float:
+        return 0.0  # its loop makes a dozen launches for each frame
+
+    def _torch_work(self) -> int:
+        return self._search_work(self.beam)  # the search is in torch too
 
     def _loss(self, z: Tensor, mask: Tensor | None, codes: Tensor, decoded: Decoded) -> Tensor:
         """Both networks' losses, so that a host trains both."""

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nnvq_torch.data.sequences import Sequences
+from nnvq_torch.devices import cpu_seconds
 from nnvq_torch.errors import check_int
 from nnvq_torch.kernels.cells import look_up
 from nnvq_torch.kernels.decoder import memory_gates, predict
@@ -16,9 +18,11 @@ from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY, Decoded, Search
 from nnvq_torch.quantizers.memory import Block, draw_linear
 from nnvq_torch.quantizers.neural import MAX_HIDDEN, NeuralQuantizer, last_present, next_state
 from nnvq_torch.quantizers.predictor import LinearPredictor
+from nnvq_torch.quantizers.settings import FitSettings
 from nnvq_torch.ranks import Ranks
 
 _STAGE_BEAM = 4  # partial sums kept between stages for each path; this needs no look-ahead
+_STEP_SAVING = 0.005  # seconds that a CPU spends on a step beside its multiply-adds
 _REFIT_CALLS = 64  # between solutions of the linear predictor, once it has begun to settle
 
 
@@ -76,6 +80,11 @@ class PredictiveNNVQ(NeuralQuantizer):
         names = "dim codebook_size stages hidden beam lookahead stage_dropout"
         return self._attributes(names)
 
+    def gpu_saving_to_fit(self, data: Sequences, settings: FitSettings) -> float:
+        plan = self._plan(data, settings)
+        work = self._search_work(plan.beam) + 3 * self._torch_work()  # forward and backward
+        return plan.steps * (_STEP_SAVING + cpu_seconds(plan.batch_size * plan.window * work))
+
     def _emphasis(self, search: Search) -> Tensor:
         # A search that looks ahead sees for itself what an error will cost later.
         emphasis = self.predictor.emphasis
@@ -122,7 +131,9 @@ class PredictiveNNVQ(NeuralQuantizer):
         with torch.no_grad():
             loops = list(map(matrix_scan, drives, self.predictor.matrices, starts))
             output = sum(loops[1:], loops[0])
-            last_gates, last_memory, *outputs = (last_present(v, mask) for v in (gates, before, *loops))
+            last_gates, last_memory, *outputs = (
+                last_present(v, mask) for v in (gates, before, *loops)
+            )
             reached = torch.cat([advance(last_gates, last_memory), *outputs], -1)
         if torch.is_grad_enabled():
             # No gradient passes through the loops: it would describe errors that pile up, while
@@ -132,11 +143,11 @@ class PredictiveNNVQ(NeuralQuantizer):
         return Decoded(output, next_state(reached, state, mask), scale.detach())
 
     def _gates(self, codebook: Tensor, codes: Tensor, words: Tensor) -> Tensor:
-        """The `memory_gates`, `[rows, T, 2, 1 + hidden]`, of first-stage `codes` and their `words`."""
+        """The `memory_gates` of each frame, from its first-stage code and that code's word."""
         if exporting() or codes.numel() < self.codebook_size:
             gates = memory_gates(words.flatten(0, 1), self.cell.weights())
         else:
-            # A copy, since a second training call may move the codewords before this one's backward.
+            # A copy: a second training call may move the codewords before this one's backward.
             table = memory_gates(codebook.flatten(0, 1).clone(), self.cell.weights())
             gates = look_up(table.view(1, self.codebook_size, -1), codes)
         return gates.view(*codes.shape[:2], 2, 1 + self.hidden)

@@ -45,7 +45,7 @@ class LinearPredictor(nn.Module):
     def observe(self, z: Tensor, counted: Tensor, rate: float, ranks: Ranks) -> None:
         """Take in normalised sequences `[rows, T, dim]`, forgetting a share `rate` of the past.
 
-        Only each row's leading frames that are `counted` matter. With no pair, nothing is forgotten.
+        Only each row's leading frames that are `counted` matter. With no pair, nothing changes.
         """
         paired = counted[:, 1:, None]
         before, after = (part.where(paired, 0).flatten(0, 1) for part in (z[:, :-1], z[:, 1:]))
@@ -65,7 +65,9 @@ class LinearPredictor(nn.Module):
         """Solve for the matrices, and take them unless the flag `wanted` is false."""
         moments, pairs = self._on_host.take(self.moments, self.pairs)
         solution = _solve(*moments.double(), pairs.tolist())  # type: ignore[call-arg]
-        for buffer, value in zip((self.matrices, self.emphasis, self.innovation), solution, strict=True):
+        for buffer, value in zip(
+            (self.matrices, self.emphasis, self.innovation), solution, strict=True
+        ):
             value = to_device(value, buffer)
             buffer.copy_(value if wanted is None else value.where(wanted, buffer))
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from nnvq_torch.kernels.threads import hosts_threads
 from nnvq_torch.ranks import Ranks
 
 Callback = Callable[[int, dict[str, float]], object]
@@ -39,7 +40,8 @@ class Fitting(NamedTuple):
     def report(self, step: int, metrics: dict[str, float]) -> None:
         """Pass the metrics to the callback, or to each of several."""
         for function in [self.callback] if callable(self.callback) else self.callback or []:
-            function(step, metrics)
+            with hosts_threads():
+                function(step, metrics)
 
     def snapshot(self) -> Snapshot | None:
         """The snapshot to resume from, if there is one."""

@@ -46,7 +46,9 @@ def recovers(model: AdaptiveQuantizer, data: Sequences) -> bool:
     """
     x, _ = data.select(data.lengths == data.lengths.max()).select(slice(16)).padded(model.like)
     x = x.repeat(1, -(-_RECOVERY_FRAMES // x.shape[1]), 1)[:, :_RECOVERY_FRAMES]
-    noise = torch.randn(len(x), _OVERLOAD_FRAMES, model.dim, generator=generator(0), device="cpu").to(x)
+    noise = torch.randn(
+        len(x), _OVERLOAD_FRAMES, model.dim, generator=generator(0), device="cpu"
+    ).to(x)
     jumped = torch.cat([noise[:, :1].expand_as(noise), noise])
     overload = model.units.restore(10 * jumped)
     streams = torch.cat([torch.cat([x[:, :_OVERLOAD_FRAMES], overload]), x.repeat(3, 1, 1)], 1)

@@ -162,7 +162,9 @@ class _PhaseRun:
         state = self.states[self.rows].masked_fill(fresh[:, None], 0)
         loss, state, metrics = self.phase.objective(Batch(z, mask, fresh, shocked), state, stages)
         self.states[self.rows] = state.detach()
-        found = torch.autograd.grad(loss / self.ranks.count, self.parameters, materialize_grads=True)
+        found = torch.autograd.grad(
+            loss / self.ranks.count, self.parameters, materialize_grads=True
+        )
         flat = torch.cat([gradient.flatten() for gradient in found])
         self.ranks.add_up([flat])
         norm = torch.linalg.vector_norm(flat)
@@ -192,7 +194,8 @@ class _PhaseRun:
         self.ranks.add_up([states])
         optimizer = self.optimizer.state_dict()
         cursors = {
-            name: torch.from_numpy(value.copy()) for name, value in self.trainer.streams.cursors.items()
+            name: torch.from_numpy(value.copy())
+            for name, value in self.trainer.streams.cursors.items()
         }
         tensors = {"states": states} | prefixed("cursors", cursors)
         tensors |= prefixed("model", self.model.state_dict()) | prefixed("best", self.best)

@@ -120,6 +120,9 @@ class TreeVQ(Quantizer):
     def _grow(self, growth: Growth) -> Tree:
         """The tree before it is refined."""
 
+    def _search_work(self, beam: int) -> int:
+        return 0  # reading the vectors takes longer than their descent
+
     def _refine(self, growth: Growth, steps: int) -> None:
         refine(growth, self.beam, steps, generalise=self.max_distortion is None)
 
@@ -173,7 +176,9 @@ class TreeVQ(Quantizer):
         nodes = self.tree.leaves[codes[..., 0].clamp(min=0)]
         return Decoded(torch.nn.functional.embedding(nodes, self.centres), state, None)
 
-    def _learn(self, x: Tensor, mask: Tensor | None, finite: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _learn(
+        self, x: Tensor, mask: Tensor | None, finite: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         codes, decoded = self._quantize(x, mask, x.new_zeros((len(x), 0)), self.search_settings())
         return codes, decoded.output, x.new_zeros(())
 

@@ -85,6 +85,14 @@ class SpeechModel(nn.Module, ABC):
             self._train_parts(speech, chosen.steps or self._usual_steps, fitting)
         return self
 
+    def gpu_saving_to_encode(self, vectors: int) -> float:
+        """Nothing: the search makes a hundred small launches for each subframe."""
+        return 0.0
+
+    def gpu_saving_to_fit(self, data: Sequences, settings: FitSettings) -> float:
+        """Nothing, for the same reason."""
+        return 0.0
+
     @abstractmethod
     def arguments(self) -> dict[str, Any]:
         """The constructor's arguments."""

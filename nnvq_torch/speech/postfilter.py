@@ -42,7 +42,9 @@ class PostFilter(nn.Module):
         for layer in self.modules():
             if isinstance(layer, nn.Conv1d):
                 size = layer.weight[0].numel() ** -0.5 * (layer is not self.output)
-                layer.weight.copy_(0.7 * size * torch.randn(layer.weight.shape, generator=source, device="cpu"))
+                layer.weight.copy_(
+                    0.7 * size * torch.randn(layer.weight.shape, generator=source, device="cpu")
+                )
                 nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
 
     def forward(

@@ -53,7 +53,9 @@ def grow_binary(growth: Growth, max_leaves: int | None, prune: bool) -> Tree:
 
 def _fan_out(quotas: Tensor) -> Tensor:
     """Children for each quota, so as to reach it in few levels of about equal width."""
-    levels = ((quotas / (MAX_CHILDREN / FAN_OUT)).log2() / torch.tensor(FAN_OUT, device="cpu").log2()).ceil()
+    levels = (
+        (quotas / (MAX_CHILDREN / FAN_OUT)).log2() / torch.tensor(FAN_OUT, device="cpu").log2()
+    ).ceil()
     even = (quotas ** (1 / levels.clamp(min=1))).round().long().clamp(max=FAN_OUT)
     return torch.where(quotas <= MAX_CHILDREN, quotas, even)
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from nnvq_torch import CodebookVQ, snr_db
-from nnvq_torch.clustering.lloyd import anneal, lbg, lloyd
 from nnvq_torch.clustering.cells import Cells
+from nnvq_torch.clustering.lloyd import anneal, lbg, lloyd
 from nnvq_torch.seeding import generator
 
 

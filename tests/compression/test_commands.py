@@ -26,7 +26,8 @@ def saved(kind="predictive", **framing):
 
 
 def nnvq(*arguments):
-    return main([*map(str, arguments), "--model", "model.safetensors"])
+    # The tests compare bits with a model on the CPU, and another device may round differently.
+    return main([*map(str, arguments), "--model", "model.safetensors", "--device", "cpu"])
 
 
 def round_trip(source, target, *options):

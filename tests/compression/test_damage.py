@@ -106,14 +106,20 @@ def edited(content, edits, first=0):
 
 
 @pytest.mark.parametrize("kind", ["predictive-stages", "genetic-tree"])
-@settings(max_examples=150)
-@given(EDITS, EDITS)
-def test_any_content_under_right_checksums_decodes_or_is_refused(kind, in_header, in_block):
-    model = fitted(kind)
+def test_any_content_under_right_checksums_decodes_or_is_refused(kind):
+    model, decoded = fitted(kind), []
     header, (payload,) = opened(compress(model, signal(1, 20)[0].repeat(3, 1) * 0.1))
-    data = sealed(edited(header.to_bytes(), in_header, 8), [edited(payload, in_block)])
-    with contextlib.suppress(InputError):
-        assert decompress(model, data).isfinite().all()
+
+    @settings(max_examples=150)
+    @given(EDITS, EDITS)
+    def fuzz(in_header, in_block):
+        content = edited(header.to_bytes(), in_header, 8), [edited(payload, in_block)]
+        with contextlib.suppress(InputError):
+            assert decompress(model, sealed(*content)).isfinite().all()
+            decoded.append(content != (header.to_bytes(), [payload]))
+
+    fuzz()
+    assert set(decoded) == {False, True}  # or no edit got as far as the decoder
 
 
 def test_damage_to_a_model_file_is_named(tmp_path):

@@ -20,7 +20,9 @@ from tests.kernels.test_recurrent_search import arguments, random_model
 def build_instead_of_running(capability, built):
     target, run = GPUTarget("cuda", capability, 32), triton.JITFunction.run
     driver = SimpleNamespace(
-        get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: target,
     )
     triton.runtime.driver.set_active(driver)
 
@@ -50,7 +52,9 @@ def call_every_kernel():
     for shape, paths, width in (((512, 1000, 2, 64), 1, 4), ((40, 256, 1, 64), 32, 32)):
         model, z = random_model(*shape), torch.empty(2, 9, shape[0])
         state = torch.empty(2, model.state_size)
-        recurrent.recurrent_search(*arguments(model, z, z[..., 0] > 0, state, shape[2], paths, width, 8))
+        recurrent.recurrent_search(
+            *arguments(model, z, z[..., 0] > 0, state, shape[2], paths, width, 8)
+        )
 
 
 if __name__ == "__main__":

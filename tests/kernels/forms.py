@@ -23,7 +23,11 @@ def for_each_form(*strategies, triton_examples=8):
         def test(form):
             examples = triton_examples if form == "triton" else 60
 
-            @settings(max_examples=examples, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+            @settings(
+                max_examples=examples,
+                phases=[Phase.generate],
+                suppress_health_check=list(HealthCheck),
+            )
             @given(tuples(*strategies))
             def run(values):
                 torch.manual_seed(len(str(values)))

@@ -24,7 +24,9 @@ from tests.support import fitted
 def python(code, **environment):
     command = [sys.executable, "-c", code]
     folder = environment.pop("folder", None)
-    done = subprocess.run(command, env=os.environ | environment, cwd=folder, capture_output=True, text=True)
+    done = subprocess.run(
+        command, env=os.environ | environment, cwd=folder, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return done
 
@@ -39,7 +41,9 @@ def test_the_form_follows_the_device_and_dtype_unless_torch_is_forced(device):
 
 def test_the_environment_can_force_torch():
     code = "import sys, torch, nnvq_torch; nnvq_torch.nearest(torch.eye(9), torch.eye(9))"
-    assert python(f"{code}; print('numba' in sys.modules)", NNVQ_KERNELS="torch").stdout == "False\n"
+    assert (
+        python(f"{code}; print('numba' in sys.modules)", NNVQ_KERNELS="torch").stdout == "False\n"
+    )
 
 
 def test_a_numba_that_cannot_be_imported_means_the_torch_form(tmp_path):
@@ -55,17 +59,22 @@ def test_a_kernel_that_fails_to_compile_or_cache_means_the_torch_form(monkeypatc
 
     x = torch.eye(9, device=device)
     monkeypatch.setattr(forms, "_broken", set())
-    monkeypatch.setattr(f"nnvq_torch.kernels.{forms.choose_form(x)}.nearest.nearest_codewords", fail)
+    monkeypatch.setattr(
+        f"nnvq_torch.kernels.{forms.choose_form(x)}.nearest.nearest_codewords", fail
+    )
     with pytest.warns(forms.KernelWarning, match="no space left"):
         assert nearest(x, x).tolist() == list(range(9))
     assert forms.choose_form(x) == "torch"
 
 
 def test_numbas_cache_follows_the_files_that_a_kernel_inlines(tmp_path):
-    package = shutil.copytree(Path(nnvq_torch.__file__).parent / "kernels", tmp_path / "nnvq_torch/kernels")
+    package = shutil.copytree(
+        Path(nnvq_torch.__file__).parent / "kernels", tmp_path / "nnvq_torch/kernels"
+    )
     (package.parent / "__init__.py").touch()
     (package / "numba/outer.py").write_text(
-        "from .inner import value\nfrom .compiling import kernel\n@kernel\ndef get(): return value()\n"
+        "from .inner import value\nfrom .compiling import kernel\n"
+        "@kernel\ndef get(): return value()\n"
     )
     for value in ("1", "22"):
         inner = f"from .compiling import inlined\n@inlined\ndef value(): return {value}\n"
@@ -93,7 +102,9 @@ def test_each_primitive_is_one_node_of_a_compiled_graph(device):
     for primitive, given in calls.items():
         given, graphs = convert(given, lambda tensor: tensor.to(device)), []
         torch.compiler.reset()
-        compiled = torch.compile(primitive, fullgraph=True, backend=lambda g, _, kept=graphs: kept.append(g) or g)
+        compiled = torch.compile(
+            primitive, fullgraph=True, backend=lambda g, _, kept=graphs: kept.append(g) or g
+        )
         torch.testing.assert_close(compiled(*given), primitive(*given))
         operator = getattr(torch.ops.nnvq, primitive.__name__).default
         assert [node.target for node in graphs[0].graph.nodes].count(operator) == 1

@@ -22,7 +22,17 @@ def random_model(dim, size, stages, hidden):
 def arguments(model, z, mask, state, stages, paths, width, lookahead):
     predictor, networks = model.predictor, (model.head.weights(), model.cell.weights())
     linear = predictor.matrices, predictor.innovation, predictor.emphasis
-    return z, mask, state, model.codewords.weight[:stages], *networks, *linear, paths, width, lookahead
+    return (
+        z,
+        mask,
+        state,
+        model.codewords.weight[:stages],
+        *networks,
+        *linear,
+        paths,
+        width,
+        lookahead,
+    )
 
 
 def equations(model, codes):
@@ -50,7 +60,9 @@ def equations(model, codes):
 def test_the_torch_form_and_the_decoder_follow_the_equations():
     model, z = random_model(3, 3, 2, 5), torch.randn(4, 2, 3)
     every = torch.tensor(list(itertools.product(range(3), repeat=4))).view(-1, 2, 2)
-    outputs, states = map(torch.stack, zip(*(equations(model, codes) for codes in every), strict=True))
+    outputs, states = map(
+        torch.stack, zip(*(equations(model, codes) for codes in every), strict=True)
+    )
     torch.testing.assert_close(model.decode_chunk(every), (outputs, states))
     best = ((outputs - z[:, None]) * model.predictor.emphasis).square().sum((2, 3)).argmin(1)
     given = arguments(model, z, None, torch.zeros(4, model.state_size), 2, 81, 81, 2)
@@ -75,14 +87,36 @@ def check(form, shape, rows, frames, paths, width, lookahead, masked, used=None)
 SHAPES = st.tuples(st.integers(2, 40), st.integers(1, 70), st.integers(1, 3), st.integers(1, 20))
 
 
-@for_each_form(SHAPES, st.integers(1, 10), st.integers(1, 4), st.integers(1, 6), st.booleans(), triton_examples=4)
+@for_each_form(
+    SHAPES,
+    st.integers(1, 10),
+    st.integers(1, 4),
+    st.integers(1, 6),
+    st.booleans(),
+    triton_examples=4,
+)
 def test_one_path_equals_the_torch_form(form, shape, rows, frames, width, masked):
     check(form, shape, rows, frames, 1, width, 0, masked)
 
 
-@for_each_form(SHAPES, st.integers(2, 9), st.integers(1, 4), st.integers(0, 9), st.booleans(), triton_examples=3)
+@for_each_form(
+    SHAPES,
+    st.integers(2, 9),
+    st.integers(1, 4),
+    st.integers(0, 9),
+    st.booleans(),
+    triton_examples=3,
+)
 def test_a_beam_equals_the_torch_form(form, shape, paths, widening, lookahead, masked):
-    check(form, shape, *((3, 20) if form == "numba" else (2, 6)), paths, paths * widening, lookahead, masked)
+    check(
+        form,
+        shape,
+        *((3, 20) if form == "numba" else (2, 6)),
+        paths,
+        paths * widening,
+        lookahead,
+        masked,
+    )
 
 
 @each_form
@@ -104,4 +138,6 @@ def test_numba_gives_a_row_the_same_bits_in_any_company(two_threads):
     model, z = random_model(24, 64, 2, 16), torch.randn(19, 50, 24)
     codes, state = model.encode_chunk(z)
     for row in (0, 18):
-        torch.testing.assert_close(model.encode_chunk(z[row]), (codes[row], state[row]), atol=0, rtol=0)
+        torch.testing.assert_close(
+            model.encode_chunk(z[row]), (codes[row], state[row]), atol=0, rtol=0
+        )

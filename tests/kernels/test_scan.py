@@ -24,11 +24,16 @@ def test_the_torch_forms_and_the_gradient_equal_their_loops(rows, frames, size):
     torch.testing.assert_close(matrix_scan(drive, matrix, start), linear[:, 1:])
     gated = step_by_step(lambda t, h: keep[:, t] * h + drive[:, t], frames, start)[:, :-1]
     upstream = torch.randn_like(gated)
-    results = [(y, torch.autograd.grad(y, (gates, start), upstream)) for y in (memories(gates, start), gated)]
+    results = [
+        (y, torch.autograd.grad(y, (gates, start), upstream))
+        for y in (memories(gates, start), gated)
+    ]
     torch.testing.assert_close(*results)
 
 
-@for_each_form(st.integers(1, 2), st.sampled_from([1, 2, 9, 64, 70]), st.integers(1, 20), triton_examples=4)
+@for_each_form(
+    st.integers(1, 2), st.sampled_from([1, 2, 9, 64, 70]), st.integers(1, 20), triton_examples=4
+)
 def test_the_gated_scan_equals_its_torch_form(form, rows, frames, size):
     gates, start, _ = problem(rows, frames, size)
     states = assert_as_torch(form, gated_scan, gates, start)

@@ -178,3 +178,13 @@ def test_a_compiled_host_trains_as_an_eager_one(kind, fresh, model, device):
         sum(losses).backward()
     torch.testing.assert_close(host.encoder.weight.grad, eager.encoder.weight.grad)
     torch.testing.assert_close(weights(host), weights(eager))
+
+
+def test_a_compiled_host_adapts_even_where_torch_calls_compiling_exporting(monkeypatch, device):
+    monkeypatch.setattr(
+        torch.compiler, "is_exporting", lambda: torch.compiler.is_compiling()
+    )  # as 2.11
+    torch.compiler.reset()
+    host = Host(CodebookVQ(DIM, SIZE)).to(device)
+    torch.compile(host, backend="eager")(batches(1, device)[0])
+    assert host.quantizer.batches_seen == 1

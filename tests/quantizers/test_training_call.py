@@ -10,7 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from nnvq_torch import CodebookVQ, PredictiveNNVQ
 from tests.support import DIM, SIZE, TREE_KINDS, same, signal, weights
 
-lean = pytest.mark.parametrize(("cls", "stages"), [(CodebookVQ, 1), (CodebookVQ, 3), (PredictiveNNVQ, 2)])
+lean = pytest.mark.parametrize(
+    ("cls", "stages"), [(CodebookVQ, 1), (CodebookVQ, 3), (PredictiveNNVQ, 2)]
+)
 
 
 class Operations(TorchDispatchMode):

@@ -118,18 +118,21 @@ def test_joins_do_not_click_and_a_range_equals_the_whole(short_segments):
         )
 
 
-@functools.cache
-def _sample():
-    return opened(compress(model("speech-low"), voice(0.2)))
+def test_any_content_under_right_checksums_decodes_or_is_refused():
+    header, (payload,) = opened(compress(model("speech-low"), voice(0.2)))
+    decoded = []
 
+    @settings(max_examples=100)
+    @given(EDITS)
+    def fuzz(edits):
+        content = edited(payload, edits)
+        with contextlib.suppress(InputError):
+            data = sealed(header.to_bytes(), [content])
+            assert decompress(model("speech-low"), data).isfinite().all()
+            decoded.append(content != payload)
 
-@settings(max_examples=100)
-@given(EDITS)
-def test_any_content_under_right_checksums_decodes_or_is_refused(edits):
-    header, (payload,) = _sample()
-    with contextlib.suppress(InputError):
-        data = sealed(header.to_bytes(), [edited(payload, edits)])
-        assert decompress(model("speech-low"), data).isfinite().all()
+    fuzz()
+    assert set(decoded) == {False, True}  # or no edit got as far as the decoder
 
 
 def test_the_commands_need_no_model(capsys):

@@ -80,7 +80,9 @@ def _aim(
             if len(centres) > 1:
                 store(centres[1], path * pitch + d, splat(0))
     for loop in range(len(centres)):
-        add_product(centres[loop], decoder.outputs[half, loop], decoder.matrices[loop], rows * paths)
+        add_product(
+            centres[loop], decoder.outputs[half, loop], decoder.matrices[loop], rows * paths
+        )
     for row in range(rows):
         for d in range(dim):
             room.weights[0, d] = z[row, time, d]
@@ -175,7 +177,7 @@ def _search_group(
     codebooks, panels, innovation, emphasis = model
     (rows, _, dim), stages = z.shape, len(codebooks)
     lookahead, paths = len(history) - 2, history.shape[1]
-    live, decided, longest = np.int64(1), np.int64(0), 0
+    live, decided, longest = int(np.int64(1)), int(np.int64(0)), 0
     for row in range(rows):
         _exchange(decoder, np.int64(0), row, states[row], dim, np.bool_(False))
         room.cost[row], longest = 0, max(longest, lengths[row])
@@ -195,7 +197,8 @@ def _search_group(
         frame = history[time % (lookahead + 1)]
         for path in range(live):
             # Costs are kept relative to the best, or a long sum would swamp each frame's error.
-            room.cost[path], frame[path, 0] = room.new_cost[path] - room.new_cost[0], room.parent[path]
+            room.cost[path] = room.new_cost[path] - room.new_cost[0]
+            frame[path, 0] = room.parent[path]
             for stage in range(stages):
                 frame[path, 1 + stage] = room.codes[path, stage]
         if time + 1 == longest or time - decided == lookahead:
@@ -236,8 +239,11 @@ def _search(
         buffer(2 * loops * count, dim).reshape(2, loops, count, -1),
         buffer(loops * count, dim).reshape(loops, count, -1),
     )
-    room, model = new_paths(group, paths, width, codebooks, codebooks[:0]), (codebooks, panels, innovation, padded_row(emphasis))
+    room = new_paths(group, paths, width, codebooks, codebooks[:0])
+    model = codebooks, panels, innovation, padded_row(emphasis)
     history = np.empty((lookahead + 2, paths, 1 + stages), np.int64)
     for first in range(start, stop, group):
         rows = slice(first, min(first + group, stop))
-        _search_group(z[rows], lengths[rows], states[rows], codes[rows], model, decoder, room, history, width)
+        _search_group(
+            z[rows], lengths[rows], states[rows], codes[rows], model, decoder, room, history, width
+        )

@@ -1,6 +1,5 @@
 """Linear recurrences, step by step."""
 
-
 import numpy as np
 from torch import Tensor
 
@@ -19,9 +18,11 @@ def gated_scan(gates: Tensor, start: Tensor) -> Tensor:
     return states
 
 
-def gated_scan_gradient(gates: Tensor, states: Tensor, grad_states: Tensor) -> tuple[Tensor, Tensor]:
+def gated_scan_gradient(
+    gates: Tensor, states: Tensor, grad_states: Tensor
+) -> tuple[Tensor, Tensor]:
     """The Numba form of the primitive."""
-    grad_gates, grad_start = gates.new_empty(gates.shape), states.new_zeros(states[:, 0].shape)
+    grad_gates, grad_start = gates.new_empty(gates.shape), states.new_empty(states[:, 0].shape)
     given = array(gates), array(states), array(grad_states)
     _gated_scan_gradient(*given, grad_gates.numpy(), grad_start.numpy())
     return grad_gates, grad_start
@@ -60,14 +61,19 @@ def _gated_scan_gradient(
 ) -> None:
     rows, frames, size = states.shape
     for row in range(rows):
-        grad = grad_start[row]
-        for step in range(frames):
-            time = np.uint64(frames - 1 - step)
+        grad = np.zeros(size, np.float32)
+        for time in range(frames - 1, -1, -1):
+            keep, state, given = gates[row, time, 0], states[row, time], grad_states[row, time]
+            grad_keep, grad_drive = grad_gates[row, time, 0], grad_gates[row, time, 1]
+            # A loop for each array that is written, or they would not be vectorised.
             for unit in range(size):
-                grad_gates[row, time, 0, unit] = grad[unit] * states[row, time, unit]
+                grad_keep[unit] = grad[unit] * state[unit]
             for unit in range(size):
-                grad_gates[row, time, 1, unit] = grad[unit]
-                grad[unit] = gates[row, time, 0, unit] * grad[unit] + grad_states[row, time, unit]
+                grad_drive[unit] = grad[unit]
+            for unit in range(size):
+                grad[unit] = keep[unit] * grad[unit] + given[unit]
+        for unit in range(size):
+            grad_start[row, unit] = grad[unit]
 
 
 @kernel

@@ -229,22 +229,24 @@ def extend(
             select(room.scores, row * live * padded, live * padded, wanted, shortlist)
             for rank in range(wanted):
                 parent, code = divmod(np.uint32(shortlist.best_places[rank]), np.uint32(padded))
-                path, source = np.uint64(row * wanted + rank), np.uint64(row * live + parent)
+                slot, source = np.uint64(row * wanted + rank), np.uint64(row * live + parent)
                 origin = np.uint64(origins[half, source])
-                links[stage, path, 0], links[stage, path, 1] = source, code
-                origins[1 - half, path] = origin
+                links[stage, slot, 0], links[stage, slot, 1] = source, code
+                origins[1 - half, slot] = origin
                 for d in range(dim):
-                    after[path, d] = before[source, d] - room.gain[origin, d] * codebooks[stage, code, d]
+                    after[slot, d] = (
+                        before[source, d] - room.gain[origin, d] * codebooks[stage, code, d]
+                    )
                 # Measured afresh, since the two products cancel where the error is small.
-                cost = room.cost[origin] + _squared_length(after, np.int64(path), dim)
-                room.new_cost[path] = cost if shortlist.best[rank] < np.inf else np.inf
+                cost = room.cost[origin] + _squared_length(after, np.int64(slot), dim)
+                room.new_cost[slot] = cost if shortlist.best[rank] < np.inf else np.inf
         live = wanted
     for row in range(rows):
         for path in range(row * live, (row + 1) * live):
-            source = path
+            step = path
             for stage in range(stages - 1, -1, -1):
-                source, room.codes[path, stage] = links[stage, source, 0], links[stage, source, 1]
-            room.parent[path] = source - row * paths
+                step, room.codes[path, stage] = links[stage, step, 0], links[stage, step, 1]
+            room.parent[path] = step - row * paths
     return live
 
 
@@ -280,8 +282,10 @@ def _extend_rows(
         extend(room, rows, paths, width, kept, codebooks[:stages], panels)
         for row in range(rows):
             for rank in range(kept):
-                at = row * kept + rank if stages else 0
-                out_cost[first + row, rank] = room.new_cost[at]
-                out_parent[first + row, rank] = room.parent[at]
+                slot = row * kept + rank if stages else 0
+                out_cost[first + row, rank] = room.new_cost[slot]
+                out_parent[first + row, rank] = room.parent[slot]
                 for stage in range(out_codes.shape[2]):
-                    out_codes[first + row, rank, stage] = room.codes[at, stage] if stage < stages else -1
+                    out_codes[first + row, rank, stage] = (
+                        room.codes[slot, stage] if stage < stages else -1
+                    )

@@ -1,13 +1,15 @@
 """Sharing out a kernel's rows among threads.
 
-Numba's pool is OpenMP's where it can be, and so is the very pool that torch uses. A second pool
-would compete with its threads as they spin. One small parallel loop serves every kernel, by calling
-back into Python, because a parallel loop around each would take longer to compile than the kernel.
+Numba's pool is OpenMP's where it can be, and so is the very pool that torch uses. Any other would
+compete with its threads as they spin, so ours is only for when torch has been kept off them.
 """
 
 import ctypes
+import functools
+import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numba
@@ -16,6 +18,7 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from nnvq_torch.kernels.numba.compiling import kernel
+from nnvq_torch.kernels.threads import keeping_openmp_count, sleeping_count
 
 WORK_A_THREAD = 1 << 21  # multiply-adds; for less, waking a thread costs more than it saves
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64)
@@ -27,34 +30,63 @@ def share_rows(function: Callable[..., None], rows: int, work: int, *args: Any) 
 
     The thread count is torch's, so forked DataLoader workers, which have one, stay off the pool.
     """
-    allowed = torch.get_num_threads() if work >= 2 * WORK_A_THREAD else 1
-    threads = min(allowed, rows, work // WORK_A_THREAD, numba.config.NUMBA_NUM_THREADS)
-    if threads < 2:
+    threads = min(rows, work // WORK_A_THREAD, numba.config.NUMBA_NUM_THREADS)
+    threads = min(threads, sleeping_count() or torch.get_num_threads()) if threads > 1 else 1
+    if threads == 1:
         function(0, rows, *args)
         return
+
+    def run(part: int) -> None:
+        function(rows * part // threads, rows * (part + 1) // threads, *args)
+
+    (_on_sleeping_threads if sleeping_count() else _on_torchs_threads)(run, threads)
+
+
+def _on_sleeping_threads(run: Callable[[int], None], threads: int) -> None:
+    others = {part: _executor(os.getpid()).submit(run, part) for part in range(1, threads)}
+    run(0)
+    for part, job in others.items():
+        if job.cancel():  # no core was free to start it
+            run(part)
+        else:
+            job.result()
+
+
+@functools.cache
+def _executor(process: int) -> ThreadPoolExecutor:
+    """One for each process, as a fork inherits no threads."""
+    return ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, "nnvq")
+
+
+def _on_torchs_threads(run: Callable[[int], None], threads: int) -> None:
+    """One loop serves every kernel by calling back: a loop around each would be slow to compile."""
     # Python cannot raise through a callback, and an interrupt may even keep one from starting.
     errors: dict[int, BaseException] = dict.fromkeys(range(threads), KeyboardInterrupt())
 
-    def run(part: int) -> None:
+    @_Callback
+    def callback(part: int) -> None:
         try:
-            function(rows * part // threads, rows * (part + 1) // threads, *args)
+            run(part)
             del errors[part]
         except BaseException as error:
             errors[part] = error
 
-    callback = _Callback(run)
     with _pool:
-        hosts_threads = numba.get_num_threads()
+        _start_numbas_pool()
+        hosts_count = numba.get_num_threads()
         numba.set_num_threads(threads)
         try:
             _in_parallel(ctypes.cast(callback, ctypes.c_void_p).value, threads)
         finally:
-            numba.set_num_threads(hosts_threads)
-            # Starting Numba's OpenMP pool resets the thread count that torch shares with it.
-            if torch.get_num_threads() != allowed:
-                torch.set_num_threads(allowed)
+            numba.set_num_threads(hosts_count)
     for error in errors.values():
         raise error
+
+
+@functools.cache
+def _start_numbas_pool() -> None:
+    with keeping_openmp_count():  # starting it resets the count that torch shares with it
+        numba.get_num_threads()
 
 
 @intrinsic

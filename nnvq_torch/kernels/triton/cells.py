@@ -8,7 +8,8 @@ from torch import Tensor
 from nnvq_torch.kernels.triton.launch import ceil_div, launch, power_of_two
 
 _TILE = 4096  # values held at once
-_FEW_ROWS, _FEW_VALUES = 1 << 14, 1 << 30  # up to both, reading all codes for each cell beats a sort
+_FEW_ROWS = 1 << 14
+_FEW_VALUES = 1 << 30
 
 
 def sum_codewords(codebooks: Tensor, codes: Tensor) -> Tensor:
@@ -33,9 +34,14 @@ def add_up_cells(x: Tensor, labels: Tensor, centres: Tensor) -> tuple[Tensor, ..
     """The Triton form of the primitive."""
     (size, dim), span = centres.shape, power_of_two(x.shape[1], 16, 256)
     pull, counts, spans = x.new_empty((size, dim)), labels.new_empty(size), ceil_div(dim, span)
-    errors, distortions = x.new_empty((spans, len(x))), x.new_empty((spans, size), dtype=torch.float64)
+    errors = x.new_empty((spans, len(x)))
+    distortions = x.new_empty((spans, size), dtype=torch.float64)
     _add_up(x, labels[:, None], pull, counts, span, (centres.contiguous(), errors, distortions))
-    return counts, pull, *(parts[0] if spans == 1 else parts.sum(0) for parts in (errors, distortions))
+    return (
+        counts,
+        pull,
+        *(parts[0] if spans == 1 else parts.sum(0) for parts in (errors, distortions)),
+    )
 
 
 def _add_up(
@@ -48,9 +54,12 @@ def _add_up(
 ) -> None:
     (count, stages), (size, dim), order = codes.shape, sums.shape[-2:], None
     if count > _FEW_ROWS or count * sums.numel() > _FEW_VALUES:
-        narrow = torch.int16 if size < 1 << 15 else torch.int32  # a radix sort's work is in the bits
+        narrow = (
+            torch.int16 if size < 1 << 15 else torch.int32
+        )  # a radix sort's work is in the bits
         codes, order = codes.T.to(narrow, memory_format=torch.contiguous_format).sort(stable=True)
-    grid, rows = (size, stages, ceil_div(dim, span)), _TILE * (1 if order is not None else 2) // span
+    grid = size, stages, ceil_div(dim, span)
+    rows = _TILE * (1 if order is not None else 2) // span
     arguments = values.contiguous(), codes.contiguous(), order, sums, counts, *about_centres
     launch(_cell_sums, grid, *arguments, count, dim, rows, span)
 
@@ -86,7 +95,9 @@ def _cell_sums(
     DIM: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     """`codes` is `[count, stages]` or, with the `order` that sorts it, `[stages, count]`."""
-    cell, stage, part = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
+    cell = tl.program_id(0)
+    stage = tl.program_id(1).to(tl.int64)
+    part = tl.program_id(2).to(tl.int64)
     own, d = stage * tl.num_programs(0) + cell, part * SPAN + tl.arange(0, SPAN)
     first, stop = count * 0, count
     if order is not None:
@@ -104,7 +115,9 @@ def _cell_sums(
         wanted = inside[:, None] & (d < DIM)[None, :]
         terms = tl.load(values + row[:, None] * DIM + d[None, :], wanted, 0.0)
         if centres is not None:
-            terms = tl.where(wanted, terms - tl.load(centres + own * DIM + d, d < DIM)[None, :], 0.0)
+            terms = tl.where(
+                wanted, terms - tl.load(centres + own * DIM + d, d < DIM)[None, :], 0.0
+            )
             error = tl.sum(terms * terms, 1)
             tl.store(errors + part * count + row, error, inside)
             distortion += error.to(tl.float64)

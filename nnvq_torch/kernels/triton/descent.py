@@ -36,12 +36,33 @@ def descend(
     leaves, rows = x.new_empty(count, dtype=torch.int64), max(1, TUNE["tile"] // slots)
     starts = None if start is None else start.contiguous()
     arguments = x.contiguous(), starts, blocks, penalties, links, leaves, scale, count
-    launch(_descend, (ceil_div(count, rows),), *arguments, dim, beam, family, slots, rows, TUNE["unroll"], num_warps=TUNE["warps"])
+    launch(
+        _descend,
+        (ceil_div(count, rows),),
+        *arguments,
+        dim,
+        beam,
+        family,
+        slots,
+        rows,
+        TUNE["unroll"],
+        num_warps=TUNE["warps"],
+    )
     return leaves
 
 
 @triton.jit
-def _compare(x, blocks, penalties, first, children, scale, DIM: tl.constexpr, FAMILY: tl.constexpr, UNROLL: tl.constexpr):
+def _compare(
+    x,
+    blocks,
+    penalties,
+    first,
+    children,
+    scale,
+    DIM: tl.constexpr,
+    FAMILY: tl.constexpr,
+    UNROLL: tl.constexpr,
+):
     """The score of each slot's child, of the `children` from `first`."""
     child = tl.arange(0, first.shape[1])[None, :] % FAMILY
     exists, words = child < children, first * DIM + child
@@ -55,9 +76,21 @@ def _compare(x, blocks, penalties, first, children, scale, DIM: tl.constexpr, FA
 
 @triton.jit(do_not_specialize=["count"])
 def _descend(
-    x, start, blocks, penalties, links, leaves, scale, count, DIM: tl.constexpr,
-    BEAM: tl.constexpr, FAMILY: tl.constexpr, SLOTS: tl.constexpr, ROWS: tl.constexpr, UNROLL: tl.constexpr,
-):  # fmt: skip
+    x,
+    start,
+    blocks,
+    penalties,
+    links,
+    leaves,
+    scale,
+    count,
+    DIM: tl.constexpr,
+    BEAM: tl.constexpr,
+    FAMILY: tl.constexpr,
+    SLOTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    UNROLL: tl.constexpr,
+):
     row = tl.minimum(tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), count - 1)[:, None]
     slot = tl.arange(0, SLOTS)[None, :]
     leaf, best = tl.zeros([ROWS, 1], tl.int32), tl.full([ROWS, 1], float("inf"), tl.float32)
@@ -66,7 +99,9 @@ def _descend(
     first = tl.broadcast_to(tl.load(links + 3 * leaf), [ROWS, SLOTS])
     children = tl.where(slot < FAMILY, tl.load(links + 3 * leaf + 1), 0)
     while tl.max(children) > 0:
-        scores = _compare(x + row * DIM, blocks, penalties, first, children, scale, DIM, FAMILY, UNROLL)
+        scores = _compare(
+            x + row * DIM, blocks, penalties, first, children, scale, DIM, FAMILY, UNROLL
+        )
         nodes = first + slot % FAMILY
         for path in range(BEAM):
             least = tl.min(scores, 1, keep_dims=True)

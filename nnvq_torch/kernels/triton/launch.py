@@ -4,18 +4,18 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
 
 _INTERPRETER_PROCESSORS = 2
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Run `kernel` on the device of its first argument; Triton itself takes the current device."""
+    first = args[0]
     if first.is_cuda and first.get_device() != torch.cuda.current_device():
         with torch.cuda.device(first.device):
-            kernel[grid](first, *args, **options)
+            kernel[grid](*args, **options)
     else:
-        kernel[grid](first, *args, **options)
+        kernel[grid](*args, **options)
 
 
 @functools.cache

@@ -34,13 +34,35 @@ def nearest_codewords(x: Tensor, codebook: Tensor) -> Tensor:
     x, codebook = x.contiguous(), codebook.detach().contiguous()
     split = x.new_empty((vectors, 2, padded), dtype=torch.float16), x.new_empty((vectors, 2))
     found, span = x.new_empty(count, dtype=torch.int64), min(depth, 64)
-    arguments = x, codebook, codebook.mean(0), *split, count, size, padded_size
-    launch(_split, (vectors // 32,), *arguments, dim, padded, 32, span)
+    sizes = count, size, padded_size
+    launch(
+        _split,
+        (vectors // 32,),
+        x,
+        codebook,
+        codebook.mean(0),
+        *split,
+        *sizes,
+        dim,
+        padded,
+        32,
+        span,
+    )
     # A score's lowest bits are replaced by the place of its codeword in the loop.
     place_bits = (2 * padded_size // words - 1).bit_length()
     # The tensor cores cut off each of 3 dim terms; the rest is for the parts and the other sums.
     rounding = (3 * dim + 64) * 2.0**-24 + 2.0 ** (place_bits - 23)
-    arguments = x, codebook, *split, found, count, size, padded_size, (1 << place_bits) - 1, rounding
+    arguments = (
+        x,
+        codebook,
+        *split,
+        found,
+        count,
+        size,
+        padded_size,
+        (1 << place_bits) - 1,
+        rounding,
+    )
     options = {"num_warps": TUNE["warps"], "num_stages": TUNE["stages"]}
     launch(_rank, (ceil_div(count, rows),), *arguments, dim, padded, rows, words, depth, **options)
     return found
@@ -53,7 +75,9 @@ def _split(
 ):  # fmt: skip
     """Write the parts, squared length and unit of the codewords and, after them, of the input."""
     first_vector = tl.program_id(0).to(tl.int64) * ROWS
-    vector, row, source = first_vector + tl.arange(0, ROWS), first_vector + tl.arange(0, ROWS), codebook
+    vector = first_vector + tl.arange(0, ROWS)
+    row = first_vector + tl.arange(0, ROWS)
+    source = codebook
     if first_vector >= padded_size:
         row, source, size = row - padded_size, x, count
     exists = row < size
@@ -70,7 +94,10 @@ def _split(
         tl.store(out, high)
         tl.store(out + PADDED, (values - high.to(tl.float32)).to(tl.float16))
     length = tl.sum(squares, 1)
-    tl.store(measures + 2 * vector, tl.where(exists, tl.where(length < _OVERFLOW, length, _OVERFLOW), _NO_WORD))
+    tl.store(
+        measures + 2 * vector,
+        tl.where(exists, tl.where(length < _OVERFLOW, length, _OVERFLOW), _NO_WORD),
+    )
     tl.store(measures + 2 * vector + 1, unit)
 
 
@@ -84,7 +111,9 @@ def _centred(source, centre, row, exists, d, DIM: tl.constexpr):
 @triton.jit
 def _add_products(sums, high, low, words, PADDED: tl.constexpr):
     word_high = tl.load(words)
-    return tl.dot(high, word_high, tl.dot(low, word_high, tl.dot(high, tl.load(words + PADDED), sums)))
+    return tl.dot(
+        high, word_high, tl.dot(low, word_high, tl.dot(high, tl.load(words + PADDED), sums))
+    )
 
 
 @triton.jit
@@ -103,8 +132,12 @@ def _settle_pairs(x, codebook, row, winner, rival, doubted, DIM: tl.constexpr):
         d = first + tl.arange(0, 16)[None, :]
         inside = doubted[:, None] & (d < DIM)
         vector = tl.load(x + row[:, None] * DIM + d, inside, 0.0).to(tl.float64)
-        a = vector - tl.load(codebook + winner[:, None].to(tl.int64) * DIM + d, inside, 0.0).to(tl.float64)
-        b = vector - tl.load(codebook + rival[:, None].to(tl.int64) * DIM + d, inside, 0.0).to(tl.float64)
+        a = vector - tl.load(codebook + winner[:, None].to(tl.int64) * DIM + d, inside, 0.0).to(
+            tl.float64
+        )
+        b = vector - tl.load(codebook + rival[:, None].to(tl.int64) * DIM + d, inside, 0.0).to(
+            tl.float64
+        )
         own, other = own + tl.sum(a * a, 1), other + tl.sum(b * b, 1)
     return tl.where(doubted & ((other < own) | ((other == own) & (rival < winner))), rival, winner)
 
@@ -119,12 +152,18 @@ def _compare_all(vector, codebook, size, DIM: tl.constexpr, SPAN: tl.constexpr):
         word, terms = first_word + tl.arange(0, WORDS), tl.zeros([WORDS, SPAN], tl.float64)
         for first in range(0, DIM, SPAN):
             d = first + tl.arange(0, SPAN)[None, :]
-            values = tl.load(codebook + word[:, None].to(tl.int64) * DIM + d, (word < size)[:, None] & (d < DIM), 0.0)
+            values = tl.load(
+                codebook + word[:, None].to(tl.int64) * DIM + d,
+                (word < size)[:, None] & (d < DIM),
+                0.0,
+            )
             error = tl.load(vector + d, d < DIM, 0.0).to(tl.float64) - values.to(tl.float64)
             terms += error * error
         distance = tl.sum(terms, 1)
         wins = (word < size) & (distance < least)
-        least, winner, total = tl.where(wins, distance, least), tl.where(wins, word, winner), total + distance
+        least = tl.where(wins, distance, least)
+        winner = tl.where(wins, word, winner)
+        total = total + distance
         first_word += WORDS
     found = tl.min(tl.where(least == tl.min(least), winner, size))
     return tl.where(tl.sum(total) < float("inf"), found, -1)
@@ -132,9 +171,22 @@ def _compare_all(vector, codebook, size, DIM: tl.constexpr, SPAN: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count", "size", "padded_size", "place_mask"])
 def _rank(
-    x, codebook, halves, measures, found, count, size, padded_size, place_mask, rounding,
-    DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, WORDS: tl.constexpr, DEPTH: tl.constexpr,
-):  # fmt: skip
+    x,
+    codebook,
+    halves,
+    measures,
+    found,
+    count,
+    size,
+    padded_size,
+    place_mask,
+    rounding,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
+    WORDS: tl.constexpr,
+    DEPTH: tl.constexpr,
+):
     first_row, d = tl.program_id(0).to(tl.int64) * ROWS, tl.arange(0, DEPTH)
     row, column = first_row + tl.arange(0, ROWS), tl.arange(0, WORDS)
     rows = halves + (padded_size + row)[:, None] * 2 * PADDED + d[None, :]
@@ -142,7 +194,8 @@ def _rank(
     if PADDED == DEPTH:
         high, low = tl.load(rows), tl.load(rows + PADDED)
     # Each pair of columns keeps its two least scores, so the loop never reduces across threads.
-    best, second = tl.full([ROWS, WORDS // 2], _NO_WORD, tl.float32), tl.full([ROWS, WORDS // 2], _NO_WORD, tl.float32)
+    best = tl.full([ROWS, WORDS // 2], _NO_WORD, tl.float32)
+    second = tl.full([ROWS, WORDS // 2], _NO_WORD, tl.float32)
     longest = tl.zeros([WORDS], tl.float32)
     for tile in range(padded_size // WORDS):
         word = tile * WORDS + column
@@ -152,16 +205,27 @@ def _rank(
             sums = _add_products(sums, high, low, words, PADDED)
         else:
             for first in range(0, PADDED, DEPTH):
-                sums = _add_products(sums, tl.load(rows + first), tl.load(rows + PADDED + first), words + first, PADDED)
+                sums = _add_products(
+                    sums,
+                    tl.load(rows + first),
+                    tl.load(rows + PADDED + first),
+                    words + first,
+                    PADDED,
+                )
         lengths, units = tl.load(measures + 2 * word), tl.load(measures + 2 * word + 1)
         bits = (sums * factor * units[None, :] + lengths[None, :]).to(tl.int32, bitcast=True)
-        scores = (bits & ~place_mask | (2 * tile + column % 2)[None, :]).to(tl.float32, bitcast=True)
+        scores = (bits & ~place_mask | (2 * tile + column % 2)[None, :]).to(
+            tl.float32, bitcast=True
+        )
         even, odd = tl.split(tl.reshape(scores, [ROWS, WORDS // 2, 2]))
         lower, upper = tl.minimum(even, odd), tl.maximum(even, odd)
-        second, best = tl.minimum(tl.minimum(second, upper), tl.maximum(best, lower)), tl.minimum(best, lower)
+        second = tl.minimum(tl.minimum(second, upper), tl.maximum(best, lower))
+        best = tl.minimum(best, lower)
     first_word = 0
     while first_word < size:
-        longest = tl.maximum(longest, tl.load(measures + 2 * (first_word + column), first_word + column < size, 0.0))
+        longest = tl.maximum(
+            longest, tl.load(measures + 2 * (first_word + column), first_word + column < size, 0.0)
+        )
         first_word += WORDS
     least, winner, best = _take_best(best, place_mask, WORDS)
     runner_up, rival, best = _take_best(best, place_mask, WORDS)

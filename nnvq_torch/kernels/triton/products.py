@@ -30,7 +30,11 @@ class Tile:
     def of(rows: int, depth: int, columns: int, warps: int) -> "Tile":
         """For `[rows, depth] @ [depth, columns]`, where `rows` is a power of two."""
         if rows >= TUNE["many"]:
-            shape = min(rows, TUNE["rows"]), power_of_two(columns, 16, TUNE["columns"]), power_of_two(depth, 16, TUNE["depth"])
+            shape = (
+                min(rows, TUNE["rows"]),
+                power_of_two(columns, 16, TUNE["columns"]),
+                power_of_two(depth, 16, TUNE["depth"]),
+            )
             return Tile(*shape, unrolled=1, on_tensor_cores=True)
         one_load_each = _LOAD * 32 * warps
         columns = power_of_two(columns, most=one_load_each)
@@ -39,8 +43,16 @@ class Tile:
 
 
 @triton.jit
-def product(rows, matrix, first, DEPTH: tl.constexpr, COLUMNS: tl.constexpr, STRIDE: tl.constexpr, TILE: tl.constexpr):
-    """The tile from column `first`. `rows` points at each input row; the matrix's are `STRIDE` apart."""
+def product(
+    rows,
+    matrix,
+    first,
+    DEPTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STRIDE: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """The tile from column `first`. `rows` points at each input; `STRIDE` is the matrix's."""
     column = first + tl.arange(0, TILE.columns)
     if TILE.on_tensor_cores:
         sums = tl.full([TILE.rows, TILE.columns], 0, tl.float32)
@@ -62,8 +74,17 @@ def product(rows, matrix, first, DEPTH: tl.constexpr, COLUMNS: tl.constexpr, STR
 
 
 @triton.jit
-def distances(targets, gains, words, first, DIM: tl.constexpr, SIZE: tl.constexpr, SCALED: tl.constexpr, TILE: tl.constexpr):
-    """|target - gain * word|² for a tile of `words`, `[DIM, SIZE]`; without `SCALED`, gains are 1."""
+def distances(
+    targets,
+    gains,
+    words,
+    first,
+    DIM: tl.constexpr,
+    SIZE: tl.constexpr,
+    SCALED: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """|target - gain * word|² for a tile of `words`, `[DIM, SIZE]`. Gains are 1 unless `SCALED`."""
     code = first + tl.arange(0, TILE.columns)
     if TILE.on_tensor_cores:
         sums = tl.full([TILE.rows, TILE.columns], 0, tl.float32)

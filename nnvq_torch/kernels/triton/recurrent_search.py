@@ -82,8 +82,8 @@ def recurrent_search(
     with torch.no_grad():
         gates = decoder.memory_gates(codebooks[0], cell)
         layers = hidden.T.contiguous(), hidden_bias, torch.cat([direct.T, output.T]), direct_bias
-        given = z, state, codebooks, codebooks.mT, gates, *layers, matrices, innovation, emphasis
-        given = tuple(part.contiguous() for part in given)
+        parts = z, state, codebooks, codebooks.mT, gates, *layers, matrices, innovation, emphasis
+        given = tuple(part.contiguous() for part in parts)
     shape, lengths = (rows, frames, len(codebooks)), None if mask is None else mask.sum(1)
     codes = (z.new_empty if mask is None else z.new_zeros)(shape, dtype=torch.int64)
     last_state, lookahead = state.new_empty(state.shape), min(lookahead, frames) * (paths > 1)
@@ -121,7 +121,9 @@ def _hidden_layer(own, weights, bias, P: tl.constexpr, N: tl.constexpr):
         paths = own + (first_lane + tl.arange(0, TILE.rows)) * N.pitch
         for first in range(0, N.inner, TILE.columns):
             unit = first + tl.arange(0, TILE.columns)[None, :]
-            inner = tl.load(bias + unit, unit < N.inner) + product(paths, weights, first, N.units, N.inner, N.inner, TILE)
+            inner = tl.load(bias + unit, unit < N.inner) + product(
+                paths, weights, first, N.units, N.inner, N.inner, TILE
+            )
             tl.store(paths[:, None] + N.units + unit, tl.maximum(inner, 0), unit < N.inner)
     tl.debug_barrier()
 
@@ -131,7 +133,7 @@ def _aim(
     own, targets, frame, last_row, frames, state_at, weights, bias, matrices, innovation, emphasis,
     P: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
-    """Set each path's scale and centres, and the target and gain that they leave for the codewords."""
+    """Set each path's scale and centres, and the target and gain that they leave for the stages."""
     TILE: tl.constexpr = N.output_tile
     DEPTH: tl.constexpr = N.units + N.inner
     for first_lane in range(0, P.group * P.paths, TILE.rows):
@@ -142,14 +144,17 @@ def _aim(
         for first in range(0, P.dim, TILE.columns):
             d = first + tl.arange(0, TILE.columns)[None, :]
             inside = d < P.dim
-            error, weight = tl.load(frame + row * frames * P.dim + d, inside), tl.load(emphasis + d, inside)
+            error = tl.load(frame + row * frames * P.dim + d, inside)
+            weight = tl.load(emphasis + d, inside)
             shift, log_scale = tl.load(bias + d, inside), tl.load(bias + P.dim + d, inside)
             shift += product(paths, weights, first, DEPTH, P.dim, 2 * P.dim, TILE)
             log_scale += product(paths, weights + P.dim, first, DEPTH, P.dim, 2 * P.dim, TILE)
             scale = size * tl.exp(_soft_limit(log_scale, _OUTPUT_RANGE))
             for loop in tl.static_range(tl.constexpr(N.loops)):
                 outputs = paths + state_at + N.units + loop * P.dim
-                centre = product(outputs, matrices + loop * P.dim * P.dim, first, P.dim, P.dim, P.dim, TILE)
+                centre = product(
+                    outputs, matrices + loop * P.dim * P.dim, first, P.dim, P.dim, P.dim, TILE
+                )
                 if loop == 0:
                     centre += size * _soft_limit(shift, _OUTPUT_RANGE)
                 tl.store(paths[:, None] + N.scale_at + (1 + loop) * P.dim + d, centre, inside)
@@ -178,8 +183,12 @@ def _advance(
         ends = (rank == 0) & (length == time + 1)
         for first in range(0, max(N.units, P.dim), N.span):
             at = first + tl.arange(0, N.span)[None, :]
-            is_unit, is_dim, gate = at < N.units, at < P.dim, gates + code.to(tl.int64) * 2 * N.units + at
-            memory = tl.load(gate, is_unit) * tl.load(parent + old_at + at, is_unit) + tl.load(gate + N.units, is_unit)
+            is_unit = at < N.units
+            is_dim = at < P.dim
+            gate = gates + code.to(tl.int64) * 2 * N.units + at
+            memory = tl.load(gate, is_unit) * tl.load(parent + old_at + at, is_unit) + tl.load(
+                gate + N.units, is_unit
+            )
             scale = tl.load(parent + N.scale_at + at, is_dim)
             output = tl.load(parent + N.scale_at + P.dim + at, is_dim)
             output += scale * tl.load(words + code * P.dim + at, is_dim)
@@ -209,7 +218,11 @@ def _decide(history, span, first, stop, time, codes, P: tl.constexpr):
     agrees = ancestors == best
     while frame >= first:
         record = history + (frame % span * P.half + best) * P.record
-        tl.store(codes + frame.to(tl.int64) * P.stages + field, tl.load(record + 1 + field, field < P.stages), field < P.stages)
+        tl.store(
+            codes + frame.to(tl.int64) * P.stages + field,
+            tl.load(record + 1 + field, field < P.stages),
+            field < P.stages,
+        )
         best = tl.load(record)
         frame -= 1
     return agrees
@@ -230,7 +243,9 @@ def _search(
         _start(own, state, last_state, first_row, rows, P, N)
         last_row, longest = rows - 1 - first_row, frames
         if lengths is not None:
-            longest = tl.max(tl.load(lengths + first_row + member, member <= last_row, 0)).to(tl.int32)
+            longest = tl.max(tl.load(lengths + first_row + member, member <= last_row, 0)).to(
+                tl.int32
+            )
         cost = tl.where(lane % P.paths == 0, 0.0, float("inf"))
         time = 0
         decided = 0
@@ -239,17 +254,48 @@ def _search(
             new_at = N.states_at + (1 - time % 2) * N.state_size
             frame = z + (first_row * frames + time) * P.dim
             _hidden_layer(own, hidden, hidden_bias, P, N)
-            _aim(own, scratch[0], frame, last_row, frames, old_at, head, head_bias, matrices, innovation, emphasis, P, N)
+            _aim(
+                own,
+                scratch[0],
+                frame,
+                last_row,
+                frames,
+                old_at,
+                head,
+                head_bias,
+                matrices,
+                innovation,
+                emphasis,
+                P,
+                N,
+            )
             tl.store(scratch[0] + lane * P.pitch + 2 * P.dim, cost)
             tl.debug_barrier()
             chosen = history + time % (lookahead + 1) * (P.half * P.record)
             costs = extend(scratch, chosen, words, columns, P.stages, width, paths, P)
-            _advance(own, chosen, old_at, new_at, words, gates, last_state, lengths, frames, time, first_row, rows, P, N)
+            _advance(
+                own,
+                chosen,
+                old_at,
+                new_at,
+                words,
+                gates,
+                last_state,
+                lengths,
+                frames,
+                time,
+                first_row,
+                rows,
+                P,
+                N,
+            )
             if P.paths == 1:
                 row, stage = member[:, None], tl.arange(0, P.record)[None, :]
                 inside = (row <= last_row) & (stage < P.stages)
                 found = tl.load(chosen + row * P.width * P.record + 1 + stage, inside)
-                tl.store(codes + ((first_row + row) * frames + time) * P.stages + stage, found, inside)
+                tl.store(
+                    codes + ((first_row + row) * frames + time) * P.stages + stage, found, inside
+                )
             else:
                 # Costs are kept relative to the best, or a long sum would swamp each frame's error.
                 cost = tl.load(costs + lane * P.pitch) - tl.load(costs)

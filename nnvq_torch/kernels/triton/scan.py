@@ -23,11 +23,19 @@ def gated_scan(gates: Tensor, start: Tensor) -> Tensor:
     return states
 
 
-def gated_scan_gradient(gates: Tensor, states: Tensor, grad_states: Tensor) -> tuple[Tensor, Tensor]:
+def gated_scan_gradient(
+    gates: Tensor, states: Tensor, grad_states: Tensor
+) -> tuple[Tensor, Tensor]:
     """The Triton form of the primitive."""
     rows, frames, size = states.shape
     grad_gates, grad_start = gates.new_empty(gates.shape), gates.new_empty((rows, size))
-    arguments = gates.contiguous(), grad_start, states.contiguous(), grad_states.contiguous(), grad_gates
+    arguments = (
+        gates.contiguous(),
+        grad_start,
+        states.contiguous(),
+        grad_states.contiguous(),
+        grad_gates,
+    )
     launch(_gated_scan, (rows, ceil_div(size, _UNITS)), *arguments, frames, size, _FRAMES, _UNITS)
     return grad_gates, grad_start
 
@@ -40,7 +48,15 @@ def matrix_scan(drive: Tensor, matrix: Tensor, start: Tensor) -> Any:
     group = _SHARING_ROWS if rows >= _SHARING_ROWS * processors(drive.device) // 2 else 1
     states, tile = drive.new_empty(drive.shape), Tile.of(group, size, size, _WARPS)
     arguments = drive.contiguous(), matrix.contiguous(), start.contiguous(), states, rows, frames
-    launch(_matrix_scan, (ceil_div(rows, tile.rows),), *arguments, size, tile, num_warps=_WARPS, num_stages=2)
+    launch(
+        _matrix_scan,
+        (ceil_div(rows, tile.rows),),
+        *arguments,
+        size,
+        tile,
+        num_warps=_WARPS,
+        num_stages=2,
+    )
     return states
 
 
@@ -55,14 +71,16 @@ def _gated_scan(
     SIZE: tl.constexpr, FRAMES: tl.constexpr, UNITS: tl.constexpr,
 ):  # fmt: skip
     """With `grad_states`, it runs backward in time, and writes the gradient of the start."""
-    row, unit = tl.program_id(0).to(tl.int64), tl.program_id(1) * UNITS + tl.arange(0, UNITS)[None, :]
+    row = tl.program_id(0).to(tl.int64)
+    unit = tl.program_id(1) * UNITS + tl.arange(0, UNITS)[None, :]
     offset, first = tl.arange(0, FRAMES)[:, None], 0
     carried = tl.zeros([1, UNITS], tl.float32)
     if grad_states is None:
         carried = tl.load(start + row * SIZE + unit, unit < SIZE, 0.0)
     while first <= frames:
         step = first + offset  # how many frames have been taken in
-        taken, wanted = (step > 0) & (step <= frames) & (unit < SIZE), (step < frames) & (unit < SIZE)
+        taken = (step > 0) & (step <= frames) & (unit < SIZE)
+        wanted = (step < frames) & (unit < SIZE)
         if grad_states is None:
             frame = row * frames + step - 1
             drive = tl.load(gates + (2 * frame + 1) * SIZE + unit, taken, 0.0)
@@ -85,7 +103,9 @@ def _gated_scan(
 
 
 @triton.jit(do_not_specialize=["rows", "frames"])
-def _matrix_scan(drive, matrix, start, states, rows, frames, SIZE: tl.constexpr, TILE: tl.constexpr):
+def _matrix_scan(
+    drive, matrix, start, states, rows, frames, SIZE: tl.constexpr, TILE: tl.constexpr
+):
     row = tl.program_id(0).to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows)
     exists, row = (row < rows)[:, None], tl.minimum(row, rows - 1)
     before, time = start + row * SIZE, 0

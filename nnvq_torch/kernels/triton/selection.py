@@ -20,7 +20,15 @@ def _keys(scores, start, COUNT: tl.constexpr, ROWS: tl.constexpr, CHUNK: tl.cons
 
 
 @triton.jit
-def select(scores, spare, wanted, COUNT: tl.constexpr, ROWS: tl.constexpr, SLOTS: tl.constexpr, CHUNK: tl.constexpr):
+def select(
+    scores,
+    spare,
+    wanted,
+    COUNT: tl.constexpr,
+    ROWS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    CHUNK: tl.constexpr,
+):
     """The `wanted` smallest in each row of `scores`, `[ROWS, COUNT]`, and their places.
 
     Both are `[ROWS, SLOTS]`, filled up with infinity at place 0. `spare` holds as many int64.
@@ -48,13 +56,16 @@ def select(scores, spare, wanted, COUNT: tl.constexpr, ROWS: tl.constexpr, SLOTS
             for start in range(0, COUNT, CHUNK):
                 tally += (_keys(scores, start, COUNT, ROWS, CHUNK) < middle[:, None]).to(tl.int32)
             below = tl.sum(tally, 1)
-            low, high = tl.where(below < wanted, middle, low), tl.where(below < wanted, high, middle)
+            low = tl.where(below < wanted, middle, low)
+            high = tl.where(below < wanted, high, middle)
             below_high = tl.where(below < wanted, below_high, below)
         found = tl.zeros([ROWS], tl.int32)
         for start in range(0, COUNT, CHUNK):
             keys = _keys(scores, start, COUNT, ROWS, CHUNK)
             taken = (keys < high[:, None]).to(tl.int32)
-            tl.store(spare + row * SLOTS + found[:, None] + tl.cumsum(taken, 1) - 1, keys, taken == 1)
+            tl.store(
+                spare + row * SLOTS + found[:, None] + tl.cumsum(taken, 1) - 1, keys, taken == 1
+            )
             found += tl.sum(taken, 1)
         tl.debug_barrier()
         keys = tl.load(spare + row * SLOTS + slot, slot < wanted, _PAST_ALL)[:, None, :]
@@ -64,5 +75,7 @@ def select(scores, spare, wanted, COUNT: tl.constexpr, ROWS: tl.constexpr, SLOTS
             ranks = tl.sum((keys < some).to(tl.int32), 2, keep_dims=True)
             best += tl.sum(tl.where(ranks == slot[:, None, :], some, 0), 1)
         tl.debug_barrier()
-    values = tl.where(slot < wanted, (best >> 32).to(tl.int32).to(tl.float32, bitcast=True), float("inf"))
+    values = tl.where(
+        slot < wanted, (best >> 32).to(tl.int32).to(tl.float32, bitcast=True), float("inf")
+    )
     return values, tl.where(values < float("inf"), best.to(tl.int32), 0)

@@ -47,25 +47,33 @@ class Stages:
 
     @staticmethod
     @functools.cache
-    def of(shape: tuple[int, ...], scaled: bool, group: int, paths: int, width: int, warps: int) -> "Stages":
+    def of(
+        shape: tuple[int, ...], scaled: bool, group: int, paths: int, width: int, warps: int
+    ) -> "Stages":
         """For codebooks of `shape`."""
         (stages, size, dim), paths, width = shape, power_of_two(paths), power_of_two(width)
         threads, half, pitch = 32 * warps, group * max(paths, width), ceil_div(2 * dim + 2, 4) * 4
         span = power_of_two(dim, most=512)
+        chunk = max(TUNE["chunk"] * threads // group, 1)
         return Stages(
-            *shape,
-            scaled,
-            group,
-            paths,
-            width,
-            *(Tile.of(group * count, dim, size, warps) for count in (paths, width)),
-            *(power_of_two(count * size, most=max(TUNE["chunk"] * threads // group, 1)) for count in (paths, width)),
+            stages=stages,
+            size=size,
+            dim=dim,
+            scaled=scaled,
+            group=group,
+            paths=paths,
+            width=width,
+            first_tile=Tile.of(group * paths, dim, size, warps),
+            later_tile=Tile.of(group * width, dim, size, warps),
+            first_chunk=power_of_two(paths * size, most=chunk),
+            later_chunk=power_of_two(width * size, most=chunk),
             lanes=min(group * width, max(1, 16 * threads // span)),
             span=span,
             record=power_of_two(1 + stages),
             pitch=pitch,
             half=half,
-            floats=2 * half * pitch + ceil_div((half if stages > 1 else group * paths) * size, 4) * 4,
+            floats=2 * half * pitch
+            + ceil_div((half if stages > 1 else group * paths) * size, 4) * 4,
         )
 
     @property
@@ -107,7 +115,8 @@ def extend_paths(
     codes = cost.new_empty((rows, kept, len(codebooks)), dtype=torch.int64)
     found = cost.new_empty((rows, kept)), codes.new_empty((rows, kept)), codes
     given = (None if part is None else part.contiguous() for part in (target, scale, cost, depth))
-    words, programs = (codebooks.contiguous(), codebooks.mT.contiguous()), plan.programs(rows, cost.device)
+    words = codebooks.contiguous(), codebooks.mT.contiguous()
+    programs = plan.programs(rows, cost.device)
     arguments = *given, *words, *found, *plan.scratch(programs, cost), rows, paths, width, kept
     launch(_extend_rows, (programs,), *arguments, plan, num_warps=TUNE["warps"], num_stages=2)
     return found
@@ -117,7 +126,11 @@ def extend_paths(
 def own_scratch(floats, records, keys, P: tl.constexpr):
     """This program's part of `Stages.scratch`."""
     program = tl.program_id(0).to(tl.int64)
-    return floats + program * P.floats, records + program * (2 * P.half * P.record), keys + program * P.half
+    return (
+        floats + program * P.floats,
+        records + program * (2 * P.half * P.record),
+        keys + program * P.half,
+    )
 
 
 @triton.jit
@@ -125,7 +138,7 @@ def _choose(
     paths, before, after, costs, scratch, columns, stage, wanted,
     FIRST: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
-    """Try each codeword on `paths`. Write the best's records `after` those `before`, and their costs.
+    """Try each codeword on `paths`; write the best's costs, and records `after` from `before`.
 
     The scratch's keys get their places among the scores, for `_subtract`.
     """
@@ -138,7 +151,9 @@ def _choose(
         targets = paths + lane * P.pitch
         for first in range(0, P.size, TILE.columns):
             code = first + tl.arange(0, TILE.columns)[None, :]
-            total = distances(targets, targets + P.dim, columns, first, P.dim, P.size, P.scaled, TILE)
+            total = distances(
+                targets, targets + P.dim, columns, first, P.dim, P.size, P.scaled, TILE
+            )
             total += tl.load(targets + 2 * P.dim)[:, None]
             total = tl.where(total < float("inf"), tl.abs(total), float("inf"))  # NaN must lose
             tl.store(scores + lane[:, None] * P.size + code, total, code < P.size)
@@ -198,7 +213,18 @@ def extend(scratch, result, words, columns, stages, width, kept, P: tl.constexpr
             if stage + 1 == stages:
                 after, width = result, kept
             stage_columns = columns + stage * P.size * P.dim
-            _choose(old, before, after, new + 2 * P.dim + 1, scratch, stage_columns, stage, width, False, P)
+            _choose(
+                old,
+                before,
+                after,
+                new + 2 * P.dim + 1,
+                scratch,
+                stage_columns,
+                stage,
+                width,
+                False,
+                P,
+            )
             stage += 1
     return new + 2 * P.dim + 1
 
@@ -219,7 +245,9 @@ def _extend_rows(
                 d = first + tl.arange(0, 64)[None, :]
                 tl.store(own + d, tl.load(target + given * P.dim + d, d < P.dim), d < P.dim)
                 if P.scaled:
-                    tl.store(own + P.dim + d, tl.load(scale + given * P.dim + d, d < P.dim), d < P.dim)
+                    tl.store(
+                        own + P.dim + d, tl.load(scale + given * P.dim + d, d < P.dim), d < P.dim
+                    )
             tl.store(own + 2 * P.dim, tl.where(path < paths, tl.load(cost + given), float("inf")))
         tl.debug_barrier()
         stages = tl.full([], P.stages, tl.int32)
@@ -243,6 +271,10 @@ def _extend_rows(
         out, inside = row * kept + rank, (row < rows) & (rank < kept)
         tl.store(out_cost + out, total, inside)
         tl.store(out_parent + out + field, record, inside & (field == 0))
-        tl.store(out_codes + out * P.stages + field - 1, record, inside & (field > 0) & (field <= P.stages))
+        tl.store(
+            out_codes + out * P.stages + field - 1,
+            record,
+            inside & (field > 0) & (field <= P.stages),
+        )
         tl.debug_barrier()
         first_row += tl.num_programs(0) * P.group
