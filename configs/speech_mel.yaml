@@ -9,3 +9,6 @@ data:
 model:
   type: predictive
   codebook_size: 256
+train:
+  steps: 3500
+  learning_rate: 0.003

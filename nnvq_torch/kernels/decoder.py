@@ -14,7 +14,7 @@ def soft_limit(values: Tensor, limit: float = 1.0) -> Tensor:
     """`limit * tanh(values / limit)`."""
     if values.is_cpu:  # where torch computes a sigmoid several times as fast
         return torch.rsub((values * (-2 / limit)).sigmoid_(), limit, alpha=2 * limit)
-    return (values / limit).tanh_() * limit
+    return values.tanh() if limit == 1 else (values / limit).tanh_() * limit
 
 
 def perceptron(x: Tensor, weights: Sequence[Tensor]) -> Tensor:

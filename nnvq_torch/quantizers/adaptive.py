@@ -21,8 +21,7 @@ MAX_CODEBOOK_ELEMENTS = 1 << 30
 SETTLED_BATCHES = 1000  # after this many, the running statistics move at their slowest
 # Work that changes things slowly is shared out over a round of training calls, so each stays lean.
 ROUND = 4
-STATISTICS_TURN, _REVIVAL_TURN = 1, 3
-_EARLY_CALLS = 64  # a host's latents move so fast at first that their scale is followed every call
+PREDICTOR_TURN, _REVIVAL_TURN = 1, 3
 
 
 class AdaptiveQuantizer(Quantizer):
@@ -89,10 +88,13 @@ class AdaptiveQuantizer(Quantizer):
     def _restore(self, output: Tensor) -> Tensor:
         return self.units.restore(output)
 
-    def _track(self, call: int, x: Tensor, counted: Tensor, usable: Tensor, ranks: Ranks) -> None:
-        """Move the running statistics toward the `counted` frames, if it is their turn."""
-        if call < _EARLY_CALLS or call % ROUND == STATISTICS_TURN:
-            self.units.update(x, counted.expand(x.shape[:2]), tracking_rate(call), ranks)
+    def _track(
+        self, call: int, x: Tensor, mask: Tensor | None, usable: Tensor, ranks: Ranks
+    ) -> None:
+        """Move the running statistics toward this batch, if it is `usable`."""
+        # In every call: coding even a few batches in units that a jump has left far behind would
+        # wreck the codewords, and the moments of the host's optimizer.
+        self.units.update(x, mask, usable, tracking_rate(call), ranks)
 
     def _loss(self, z: Tensor, mask: Tensor | None, codes: Tensor, decoded: Decoded) -> Tensor:
         """The loss that trains this module's own weights."""
@@ -131,7 +133,7 @@ class AdaptiveQuantizer(Quantizer):
         call = self._calls.next(self.batches_seen)
         if call > 0:
             self.codewords.apply_pending(usable)
-            self._track(call, x, counted, usable, ranks)
+            self._track(call, x, mask, usable, ranks)
         elif usable:
             self._start_from_batch(x, counted.expand(x.shape[:2]), ranks)
         else:

@@ -129,11 +129,14 @@ class Codewords(nn.Module):
         odds = error.square().sum(1).where(codes.T >= 0, 0)
         # A race picks donors in proportion to their odds. Golden steps stand in for random draws,
         # which is as good for a shuffled batch, and needs no generator on the device.
-        steps = torch.arange(1, odds.numel() + 1, dtype=torch.float64, device=odds.device)
-        race = odds / (steps * _GOLDEN).frac_().log_().neg_().view_as(odds)
+        count = odds.numel()
+        steps = torch.linspace(
+            _GOLDEN, count * _GOLDEN, count, dtype=torch.float64, device=odds.device
+        )
+        race = steps.frac_().log_().view_as(odds).div_(odds)
         donors = race.topk(min(size, len(codes)), 1).indices
         order = dead.cumsum(1) - 1
-        revived = dead & (2 * order < odds.count_nonzero(1)[:, None])
+        revived = dead & (2 * order < (odds > 0).sum(1, keepdim=True))
         donors = donors.gather(1, order.clamp_(0, donors.shape[1] - 1))
         # In many dimensions a codeword placed on a vector would win that vector and no other.
         # The cap keeps one outlier from planting a codeword far outside the data.

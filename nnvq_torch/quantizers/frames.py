@@ -129,7 +129,9 @@ def _as_tensor(name: str, value: Any, like: Tensor) -> Tensor:
 
 def is_finite(values: Tensor) -> Tensor:
     """Whether `check_finite` would pass, as a flag that stays on the device."""
-    return values.abs().amax() <= MAX_MAGNITUDE
+    # One pass is quicker on a GPU, and two that use whole registers on a CPU.
+    peak = values.abs().amax() if values.is_cpu else torch.linalg.vector_norm(values, torch.inf)
+    return peak <= MAX_MAGNITUDE
 
 
 def check_finite(name: str, values: Tensor) -> None:

@@ -13,7 +13,7 @@ from nnvq_torch.kernels.decoder import memory_gates, predict
 from nnvq_torch.kernels.recurrent_search import recurrent_search
 from nnvq_torch.kernels.scan import advance, matrix_scan, memories
 from nnvq_torch.kernels.tracing import exporting
-from nnvq_torch.quantizers.adaptive import ROUND, STATISTICS_TURN, tracking_rate
+from nnvq_torch.quantizers.adaptive import ROUND, PREDICTOR_TURN, tracking_rate
 from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY, Decoded, Search
 from nnvq_torch.quantizers.memory import Block, draw_linear
 from nnvq_torch.quantizers.neural import MAX_HIDDEN, NeuralQuantizer, last_present, next_state
@@ -117,38 +117,35 @@ class PredictiveNNVQ(NeuralQuantizer):
 
     def _decode_block(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
         memory, *starts = state.split(self._state_sizes, -1)
-        # One sum of codewords for each loop: the first stage's, and that of all the later ones.
-        parts = [1, self.stages - 1][: len(starts)]
-        codebooks = self.codewords.weight.split(parts)
-        columns = [column.contiguous() for column in codes.split(parts, -1)]
-        words = list(map(look_up, codebooks, columns))
-
-        gates = self._gates(codebooks[0], columns[0], words[0])
+        gates = self._gates(codes[..., :1])
         before = memories(gates, memory)
         predicted = predict(before.flatten(0, 1), self.head.weights(), self.predictor.innovation)
-        shift, scale = (part.view_as(words[0]) for part in predicted)
-        drives = [torch.addcmul(shift, scale, words[0]), *(scale * later for later in words[1:])]
+        shift, scale = (part.unflatten(0, codes.shape[:2]) for part in predicted)
+        weight = self.codewords.weight
         with torch.no_grad():
+            drives = [torch.addcmul(shift, scale, look_up(weight[:1], codes[..., :1]))]
+            if self.stages > 1:
+                drives.append(look_up(weight[1:], codes[..., 1:]).mul_(scale))
             loops = list(map(matrix_scan, drives, self.predictor.matrices, starts))
             output = sum(loops[1:], loops[0])
             last_gates, last_memory, *outputs = (
-                last_present(v, mask) for v in (gates, before, *loops)
+                last_present(values, mask) for values in (gates, before, *loops)
             )
             reached = torch.cat([advance(last_gates, last_memory), *outputs], -1)
         if torch.is_grad_enabled():
             # No gradient passes through the loops: it would describe errors that pile up, while
             # the search corrects them at the next frame.
-            total = sum(drives[1:], drives[0])
-            output = (total - total.detach()).add_(output)
+            output = _AsIfDrivenBy.apply(output, shift, scale, look_up(weight, codes))
         return Decoded(output, next_state(reached, state, mask), scale.detach())
 
-    def _gates(self, codebook: Tensor, codes: Tensor, words: Tensor) -> Tensor:
-        """The `memory_gates` of each frame, from its first-stage code and that code's word."""
+    def _gates(self, codes: Tensor) -> Tensor:
+        """The `memory_gates` of each frame, from its first-stage code, `[rows, T, 1]`."""
+        codebook, cell = self.codewords.weight[:1], self.cell.weights()
         if exporting() or codes.numel() < self.codebook_size:
-            gates = memory_gates(words.flatten(0, 1), self.cell.weights())
+            gates = memory_gates(look_up(codebook, codes).flatten(0, 1), cell)
         else:
             # A copy: a second training call may move the codewords before this one's backward.
-            table = memory_gates(codebook.flatten(0, 1).clone(), self.cell.weights())
+            table = memory_gates(codebook.flatten(0, 1).clone(), cell)
             gates = look_up(table.view(1, self.codebook_size, -1), codes)
         return gates.view(*codes.shape[:2], 2, 1 + self.hidden)
 
@@ -180,12 +177,14 @@ class PredictiveNNVQ(NeuralQuantizer):
         z[:, 1:] /= self.predictor.innovation
         self.codewords.design(z[mask], source)
 
-    def _track(self, call: int, x: Tensor, counted: Tensor, usable: Tensor, ranks: Ranks) -> None:
-        super()._track(call, x, counted, usable, ranks)
-        if call % ROUND == STATISTICS_TURN:
-            z, counted = self.units.tame(x), counted.expand(x.shape[:2])
-            self.predictor.observe(z, counted, tracking_rate(call), ranks)
-            if self._refits(call - STATISTICS_TURN + ROUND):
+    def _track(
+        self, call: int, x: Tensor, mask: Tensor | None, usable: Tensor, ranks: Ranks
+    ) -> None:
+        super()._track(call, x, mask, usable, ranks)
+        if call % ROUND == PREDICTOR_TURN:
+            counted = usable.expand(x.shape[:2]) if mask is None else mask & usable
+            self.predictor.observe(self.units.tame(x), counted, tracking_rate(call), ranks)
+            if self._refits(call - PREDICTOR_TURN + ROUND):
                 self.predictor.prepare_refit()
         elif self._refits(call):
             self.predictor.refit(usable)
@@ -195,3 +194,19 @@ class PredictiveNNVQ(NeuralQuantizer):
         """Four times in each doubling of the calls; less often if wide, as solving costs dim³."""
         period = min(max(ROUND, 2 ** call.bit_length() // 8), _REFIT_CALLS)
         return call % (period * (1 + self.dim // 128)) == 0
+
+
+class _AsIfDrivenBy(torch.autograd.Function):
+    """`output`, with the gradient of `shift + scale * words`."""
+
+    @staticmethod
+    def forward(
+        context: Any, output: Tensor, shift: Tensor, scale: Tensor, words: Tensor
+    ) -> Tensor:
+        context.save_for_backward(scale, words)
+        return output.detach()
+
+    @staticmethod
+    def backward(context: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        scale, words = context.saved_tensors
+        return None, grad_output, grad_output * words, grad_output * scale

@@ -1,5 +1,7 @@
 """The offset and scale that bring any input to the units in which the models work."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -28,8 +30,7 @@ class Units(nn.Module):
 
     def restore(self, y: Tensor) -> Tensor:
         """From the model's units to the input's."""
-        # A copy, since a second training call may update the buffer before this one's backward.
-        return torch.addcmul(self.mean, y, self.spread.clone())
+        return torch.addcmul(self.mean, y, self.spread)
 
     @torch.no_grad()
     def reset(self, vectors: Tensor) -> None:
@@ -47,19 +48,20 @@ class Units(nn.Module):
         self.spread.copy_(torch.where(spread > _TINY, spread, 1))
 
     @torch.no_grad()
-    def update(self, x: Tensor, counted: Tensor, rate: float, ranks: Ranks) -> None:
-        """Move a share `rate` of the way toward the statistics of `[rows, T, dim]` frames.
-
-        Only those that are `counted`, `[rows, T]`, matter. If there are none, nothing moves.
-        """
-        z = self.tame(x).where(counted[..., None], 0)
-        sums, squares, count = z.sum((0, 1)), torch.linalg.vector_norm(z).square(), counted.sum()
-        ranks.add_up([sums, squares, count])
-        weight = rate / count.clamp(min=1).to(z.dtype)  # of each frame
-        shift, kept = weight * sums, 1 - weight * count
-        self.mean.addcmul_(shift, self.spread)
-        variance = kept + (weight * squares - shift.square().sum()) / len(shift)
-        self.spread.mul_(variance.maximum(kept).sqrt()).clamp_(min=_TINY)
+    def update(
+        self, x: Tensor, mask: Tensor | None, wanted: Tensor, rate: float, ranks: Ranks
+    ) -> None:
+        """Move a share `rate` of the way toward `[rows, T, dim]` frames, unless not `wanted`."""
+        z = self.tame(x) if mask is None else self.tame(x).mul_(mask[..., None])
+        sums, squares = z.sum((0, 1)), torch.linalg.vector_norm(z).square()
+        count: Any = z.shape[:2].numel() if mask is None else mask.sum(dtype=z.dtype)
+        if ranks.count > 1:
+            ranks.add_up([sums, squares, count := z.new_zeros(()) + count])
+        mean, spread, shift = self.mean, self.spread, sums * (rate / count)
+        added = (squares * (rate / count) - shift.dot(shift)).clamp_(min=0)
+        scaled = (added / len(shift) + (1 - rate)).sqrt_().mul_(spread).clamp_(min=_TINY)
+        torch.where(wanted, mean.addcmul(shift, spread), mean, out=mean)
+        torch.where(wanted, scaled, spread, out=spread)
 
     def tame(self, x: Tensor) -> Tensor:
         """`normalise`, with outliers cut back for use in statistics."""

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nnvq_torch.kernels.triton.launch import ceil_div, launch, power_of_two
+from nnvq_torch.kernels.triton.launch import by_rows, ceil_div, launch, power_of_two
 
 _TILE = 4096  # values held at once
 _FEW_ROWS = 1 << 14
@@ -17,7 +17,7 @@ def sum_codewords(codebooks: Tensor, codes: Tensor) -> Tensor:
     count, (stages, size, dim) = len(codes), codebooks.shape
     sums, span = codebooks.new_empty((count, dim)), power_of_two(dim, most=128)
     grid = ceil_div(count * span, _TILE), ceil_div(dim, span)
-    arguments = codebooks.contiguous(), codes.contiguous(), sums, count, size, stages
+    arguments = codebooks.contiguous(), *by_rows(codes), sums, count, size, stages
     launch(_sum_codewords, grid, *arguments, dim, _TILE // span, span)
     return sums
 
@@ -60,20 +60,20 @@ def _add_up(
         codes, order = codes.T.to(narrow, memory_format=torch.contiguous_format).sort(stable=True)
     grid = size, stages, ceil_div(dim, span)
     rows = _TILE * (1 if order is not None else 2) // span
-    arguments = values.contiguous(), codes.contiguous(), order, sums, counts, *about_centres
+    arguments = values.contiguous(), *by_rows(codes), order, sums, counts, *about_centres
     launch(_cell_sums, grid, *arguments, count, dim, rows, span)
 
 
-@triton.jit(do_not_specialize=["count", "size"])
+@triton.jit(do_not_specialize=["stride", "count", "size"])
 def _sum_codewords(
-    codebooks, codes, sums, count, size,
+    codebooks, codes, stride, sums, count, size,
     STAGES: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     d = tl.program_id(1) * SPAN + tl.arange(0, SPAN)[None, :]
     total = tl.zeros([ROWS, SPAN], tl.float32)
     for stage in range(STAGES):
-        code = tl.load(codes + row * STAGES + stage, row < count, -1)
+        code = tl.load(codes + row * stride + stage, row < count, -1)
         total += tl.load(codebooks + (stage * size + code) * DIM + d, (code >= 0) & (d < DIM), 0.0)
     tl.store(sums + row * DIM + d, total, (row < count) & (d < DIM))
 
@@ -89,9 +89,9 @@ def _first_from(codes, count, code):
     return low
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["stride", "count"])
 def _cell_sums(
-    values, codes, order, sums, counts, centres, errors, distortions, count,
+    values, codes, stride, order, sums, counts, centres, errors, distortions, count,
     DIM: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
 ):  # fmt: skip
     """`codes` is `[count, stages]` or, with the `order` that sorts it, `[stages, count]`."""
@@ -109,7 +109,7 @@ def _cell_sums(
         row = (first + tl.arange(0, ROWS)).to(tl.int64)
         inside = row < stop
         if order is None:
-            inside = tl.load(codes + row * tl.num_programs(1) + stage, inside, -1) == cell
+            inside = tl.load(codes + row * stride + stage, inside, -1) == cell
         else:
             row = tl.load(order + stage * count + row, inside, 0)
         wanted = inside[:, None] & (d < DIM)[None, :]

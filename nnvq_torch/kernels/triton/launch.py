@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 
 _INTERPRETER_PROCESSORS = 2
 
@@ -24,6 +25,12 @@ def processors(device: torch.device) -> int:
     if device.type != "cuda":
         return _INTERPRETER_PROCESSORS
     return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def by_rows(matrix: Tensor) -> tuple[Tensor, int]:
+    """A matrix whose rows are contiguous, and their stride. A slice of columns needs no copy."""
+    matrix = matrix if matrix.stride(1) == 1 else matrix.contiguous()
+    return matrix, matrix.stride(0)
 
 
 def ceil_div(count: int, step: int) -> int:

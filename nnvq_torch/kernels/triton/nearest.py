@@ -18,7 +18,7 @@ _UNDERFLOW = tl.constexpr(nearest.UNDERFLOW)
 _OVERFLOW = tl.constexpr(1e36)  # past this, a rival's terms may not have fitted in float32
 _NO_WORD = tl.constexpr(3e38)  # the score of the padding: finite, so that its low bits are free
 _SPLIT_VALUES = 1 << 27  # of the input at a time
-TUNE = {"rows": 128, "words": 64, "depth": 64, "whole": 128, "warps": 4, "stages": 3}
+TUNE = {"rows": 128, "words": 64, "depth": 64, "whole": 64, "warps": 4, "stages": 3}
 
 
 def nearest_codewords(x: Tensor, codebook: Tensor) -> Tensor:

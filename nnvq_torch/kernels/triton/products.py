@@ -44,15 +44,13 @@ class Tile:
 
 @triton.jit
 def product(
-    rows,
-    matrix,
-    first,
-    DEPTH: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STRIDE: tl.constexpr,
-    TILE: tl.constexpr,
-):
-    """The tile from column `first`. `rows` points at each input; `STRIDE` is the matrix's."""
+    rows, matrix, first, DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
+    DOWN: tl.constexpr, ACROSS: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """The tile from column `first`, of the inputs that `rows` points at.
+
+    `DOWN` and `ACROSS` are the strides of the matrix, `[DEPTH, COLUMNS]`.
+    """
     column = first + tl.arange(0, TILE.columns)
     if TILE.on_tensor_cores:
         sums = tl.full([TILE.rows, TILE.columns], 0, tl.float32)
@@ -60,14 +58,14 @@ def product(
             d = start + tl.arange(0, TILE.depth)
             inputs = tl.load(rows[:, None] + d[None, :], (d < DEPTH)[None, :], 0.0)
             inside = (d < DEPTH)[:, None] & (column < COLUMNS)[None, :]
-            weights = tl.load(matrix + d[:, None] * STRIDE + column[None, :], inside, 0.0)
+            weights = tl.load(matrix + d[:, None] * DOWN + column[None, :] * ACROSS, inside, 0.0)
             sums = tl.dot(inputs, weights, sums, input_precision="tf32x3")
     else:
         terms = tl.full([TILE.rows, TILE.depth, TILE.columns], 0, tl.float32)
         for start in tl.range(0, DEPTH, TILE.depth, loop_unroll_factor=TILE.unrolled):
             d = start + tl.arange(0, TILE.depth)[None, :, None]
             inside = (d < DEPTH) & (column[None, None, :] < COLUMNS)
-            weights = tl.load(matrix + d * STRIDE + column[None, None, :], inside, 0.0)
+            weights = tl.load(matrix + d * DOWN + column[None, None, :] * ACROSS, inside, 0.0)
             terms += tl.load(rows[:, None, None] + d, d < DEPTH, 0.0) * weights
         sums = tl.sum(terms, 1)
     return sums
@@ -75,15 +73,9 @@ def product(
 
 @triton.jit
 def distances(
-    targets,
-    gains,
-    words,
-    first,
-    DIM: tl.constexpr,
-    SIZE: tl.constexpr,
-    SCALED: tl.constexpr,
-    TILE: tl.constexpr,
-):
+    targets, gains, words, first, DIM: tl.constexpr, SIZE: tl.constexpr,
+    SCALED: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
     """|target - gain * word|² for a tile of `words`, `[DIM, SIZE]`. Gains are 1 unless `SCALED`."""
     code = first + tl.arange(0, TILE.columns)
     if TILE.on_tensor_cores:

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nnvq_torch.kernels import decoder
+from nnvq_torch.kernels.triton.decoder import memory_gates, soft_limit
 from nnvq_torch.kernels.triton.launch import ceil_div, launch, power_of_two
 from nnvq_torch.kernels.triton.products import Tile, product
 from nnvq_torch.kernels.triton.stage_search import Stages, extend, own_scratch
@@ -80,7 +81,7 @@ def recurrent_search(
     lanes, programs = group * plan.paths, plan.programs(rows, z.device)
     network = _Network.of(hidden.shape[1], len(hidden), dim, state.shape[1], lanes, warps)
     with torch.no_grad():
-        gates = decoder.memory_gates(codebooks[0], cell)
+        gates = memory_gates(codebooks[0], cell)
         layers = hidden.T.contiguous(), hidden_bias, torch.cat([direct.T, output.T]), direct_bias
         parts = z, state, codebooks, codebooks.mT, gates, *layers, matrices, innovation, emphasis
         given = tuple(part.contiguous() for part in parts)
@@ -95,11 +96,6 @@ def recurrent_search(
 
 
 @triton.jit
-def _soft_limit(values, LIMIT: tl.constexpr):
-    return tl.sigmoid(values * (2 / LIMIT)) * (2 * LIMIT) - LIMIT
-
-
-@triton.jit
 def _start(own, state, last_state, first_row, rows, P: tl.constexpr, N: tl.constexpr):
     """Give each path its row's state, which is also the last one of a row with no frames."""
     for first_lane in range(0, P.group * P.paths, N.lanes):
@@ -109,7 +105,7 @@ def _start(own, state, last_state, first_row, rows, P: tl.constexpr, N: tl.const
             unit = first + tl.arange(0, N.span)[None, :]
             values = tl.load(state + row * N.state_size + unit, unit < N.state_size)
             tl.store(path + N.states_at + unit, values, unit < N.state_size)
-            tl.store(path + unit, _soft_limit(values, _MEMORY_RANGE), unit < N.units)
+            tl.store(path + unit, soft_limit(values, _MEMORY_RANGE), unit < N.units)
             tl.store(last_state + row * N.state_size + unit, values, unit < N.state_size)
     tl.debug_barrier()
 
@@ -121,9 +117,8 @@ def _hidden_layer(own, weights, bias, P: tl.constexpr, N: tl.constexpr):
         paths = own + (first_lane + tl.arange(0, TILE.rows)) * N.pitch
         for first in range(0, N.inner, TILE.columns):
             unit = first + tl.arange(0, TILE.columns)[None, :]
-            inner = tl.load(bias + unit, unit < N.inner) + product(
-                paths, weights, first, N.units, N.inner, N.inner, TILE
-            )
+            inner = tl.load(bias + unit, unit < N.inner)
+            inner += product(paths, weights, first, N.units, N.inner, N.inner, 1, TILE)
             tl.store(paths[:, None] + N.units + unit, tl.maximum(inner, 0), unit < N.inner)
     tl.debug_barrier()
 
@@ -147,16 +142,16 @@ def _aim(
             error = tl.load(frame + row * frames * P.dim + d, inside)
             weight = tl.load(emphasis + d, inside)
             shift, log_scale = tl.load(bias + d, inside), tl.load(bias + P.dim + d, inside)
-            shift += product(paths, weights, first, DEPTH, P.dim, 2 * P.dim, TILE)
-            log_scale += product(paths, weights + P.dim, first, DEPTH, P.dim, 2 * P.dim, TILE)
-            scale = size * tl.exp(_soft_limit(log_scale, _OUTPUT_RANGE))
+            shift += product(paths, weights, first, DEPTH, P.dim, 2 * P.dim, 1, TILE)
+            log_scale += product(paths, weights + P.dim, first, DEPTH, P.dim, 2 * P.dim, 1, TILE)
+            scale = size * tl.exp(soft_limit(log_scale, _OUTPUT_RANGE))
             for loop in tl.static_range(tl.constexpr(N.loops)):
                 outputs = paths + state_at + N.units + loop * P.dim
                 centre = product(
-                    outputs, matrices + loop * P.dim * P.dim, first, P.dim, P.dim, P.dim, TILE
+                    outputs, matrices + loop * P.dim * P.dim, first, P.dim, P.dim, P.dim, 1, TILE
                 )
                 if loop == 0:
-                    centre += size * _soft_limit(shift, _OUTPUT_RANGE)
+                    centre += size * soft_limit(shift, _OUTPUT_RANGE)
                 tl.store(paths[:, None] + N.scale_at + (1 + loop) * P.dim + d, centre, inside)
                 error -= centre
             tl.store(paths[:, None] + N.scale_at + d, scale, inside)
@@ -199,7 +194,7 @@ def _advance(
                     later += scale * tl.load(word + at, is_dim)
                 tl.store(path + new_at + N.units + P.dim + at, later, is_dim)
                 tl.store(last + N.units + P.dim + at, later, is_dim & ends)
-            tl.store(path + at, _soft_limit(memory, _MEMORY_RANGE), is_unit)
+            tl.store(path + at, soft_limit(memory, _MEMORY_RANGE), is_unit)
             tl.store(path + new_at + at, memory, is_unit)
             tl.store(path + new_at + N.units + at, output, is_dim)
             tl.store(last + at, memory, is_unit & ends)

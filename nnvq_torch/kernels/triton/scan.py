@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nnvq_torch.kernels.triton.launch import ceil_div, launch, processors
+from nnvq_torch.kernels.triton.launch import by_rows, ceil_div, launch, processors
 from nnvq_torch.kernels.triton.products import Tile, product
 
 _FRAMES, _UNITS = 64, 16  # of a gated scan's tile
@@ -18,7 +18,7 @@ def gated_scan(gates: Tensor, start: Tensor) -> Tensor:
     """The Triton form of the primitive."""
     rows, frames, _, size = gates.shape
     states = gates.new_empty((rows, frames, size))
-    arguments = gates.contiguous(), start.contiguous(), states, None, None, frames, size
+    arguments = gates.contiguous(), *by_rows(start), states, None, None, frames, size
     launch(_gated_scan, (rows, ceil_div(size, _UNITS)), *arguments, _FRAMES, _UNITS)
     return states
 
@@ -31,7 +31,7 @@ def gated_scan_gradient(
     grad_gates, grad_start = gates.new_empty(gates.shape), gates.new_empty((rows, size))
     arguments = (
         gates.contiguous(),
-        grad_start,
+        *by_rows(grad_start),
         states.contiguous(),
         grad_states.contiguous(),
         grad_gates,
@@ -47,7 +47,7 @@ def matrix_scan(drive: Tensor, matrix: Tensor, start: Tensor) -> Any:
         return NotImplemented
     group = _SHARING_ROWS if rows >= _SHARING_ROWS * processors(drive.device) // 2 else 1
     states, tile = drive.new_empty(drive.shape), Tile.of(group, size, size, _WARPS)
-    arguments = drive.contiguous(), matrix.contiguous(), start.contiguous(), states, rows, frames
+    arguments = drive.contiguous(), matrix.contiguous(), *by_rows(start), states, rows, frames
     launch(
         _matrix_scan,
         (ceil_div(rows, tile.rows),),
@@ -65,9 +65,9 @@ def _compose(first_keep, first_drive, keep, drive):
     return keep * first_keep, keep * first_drive + drive
 
 
-@triton.jit(do_not_specialize=["frames"])
+@triton.jit(do_not_specialize=["start_stride", "frames"])
 def _gated_scan(
-    gates, start, states, grad_states, grad_gates, frames,
+    gates, start, start_stride, states, grad_states, grad_gates, frames,
     SIZE: tl.constexpr, FRAMES: tl.constexpr, UNITS: tl.constexpr,
 ):  # fmt: skip
     """With `grad_states`, it runs backward in time, and writes the gradient of the start."""
@@ -76,7 +76,7 @@ def _gated_scan(
     offset, first = tl.arange(0, FRAMES)[:, None], 0
     carried = tl.zeros([1, UNITS], tl.float32)
     if grad_states is None:
-        carried = tl.load(start + row * SIZE + unit, unit < SIZE, 0.0)
+        carried = tl.load(start + row * start_stride + unit, unit < SIZE, 0.0)
     while first <= frames:
         step = first + offset  # how many frames have been taken in
         taken = (step > 0) & (step <= frames) & (unit < SIZE)
@@ -99,22 +99,22 @@ def _gated_scan(
         carried = tl.sum(tl.where(offset == FRAMES - 1, values, 0.0), 0, keep_dims=True)
         first += FRAMES
     if grad_states is not None:
-        tl.store(start + row * SIZE + unit, carried, unit < SIZE)
+        tl.store(start + row * start_stride + unit, carried, unit < SIZE)
 
 
-@triton.jit(do_not_specialize=["rows", "frames"])
+@triton.jit(do_not_specialize=["start_stride", "rows", "frames"])
 def _matrix_scan(
-    drive, matrix, start, states, rows, frames, SIZE: tl.constexpr, TILE: tl.constexpr
+    drive, matrix, start, start_stride, states, rows, frames, SIZE: tl.constexpr, TILE: tl.constexpr
 ):
     row = tl.program_id(0).to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows)
     exists, row = (row < rows)[:, None], tl.minimum(row, rows - 1)
-    before, time = start + row * SIZE, 0
+    before, time = start + row * start_stride, 0
     while time < frames:
         frame = (row * frames + time) * SIZE
         for first in range(0, SIZE, TILE.columns):
             d = first + tl.arange(0, TILE.columns)[None, :]
             total = tl.load(drive + frame[:, None] + d, d < SIZE)
-            total += product(before, matrix, first, SIZE, SIZE, SIZE, TILE)
+            total += product(before, matrix, first, SIZE, SIZE, SIZE, 1, TILE)
             tl.store(states + frame[:, None] + d, total, exists & (d < SIZE))
         tl.debug_barrier()
         before, time = states + frame, time + 1
