@@ -37,7 +37,7 @@ def call_every_kernel():
         importlib.import_module(f"nnvq_torch.kernels.triton.{name}")
         for name in "cells descent nearest recurrent_search scan stage_search".split()
     )
-    for dim in (128, 500):
+    for dim in (64, 500):
         nearest.nearest_codewords(torch.empty(300, dim), torch.empty(300, dim))
     x, codes = torch.empty(1 << 15, 256), torch.zeros(1 << 15, 2, dtype=torch.int64)
     cells.sum_codewords(x.view(2, -1, 256), codes)

@@ -12,7 +12,7 @@ from nnvq_torch.kernels.triton.launch import ceil_div, launch, power_of_two
 
 _FARTHEST = tl.constexpr(descent.FARTHEST)
 _MAX_SLOTS = 4096  # children that one vector compares at a level; past it, the torch form runs
-TUNE = {"tile": 512, "warps": 4, "unroll": 8}
+_TILE = 256  # children that a program compares at once
 
 
 def descend(
@@ -33,7 +33,7 @@ def descend(
     slots = power_of_two(beam) * family
     if slots > _MAX_SLOTS or len(blocks) >= 1 << 31:
         return NotImplemented
-    leaves, rows = x.new_empty(count, dtype=torch.int64), max(1, TUNE["tile"] // slots)
+    leaves, rows = x.new_empty(count, dtype=torch.int64), max(1, _TILE // slots)
     starts = None if start is None else start.contiguous()
     arguments = x.contiguous(), starts, blocks, penalties, links, leaves, scale, count
     launch(
@@ -45,8 +45,6 @@ def descend(
         family,
         slots,
         rows,
-        TUNE["unroll"],
-        num_warps=TUNE["warps"],
     )
     return leaves
 
@@ -61,13 +59,12 @@ def _compare(
     scale,
     DIM: tl.constexpr,
     FAMILY: tl.constexpr,
-    UNROLL: tl.constexpr,
 ):
     """The score of each slot's child, of the `children` from `first`."""
     child = tl.arange(0, first.shape[1])[None, :] % FAMILY
     exists, words = child < children, first * DIM + child
     scores = tl.zeros(first.shape, tl.float32)
-    for d in tl.range(0, DIM, loop_unroll_factor=UNROLL):
+    for d in tl.range(0, DIM, loop_unroll_factor=8):
         error = tl.load(x + d) * scale - tl.load(blocks + words + d * children, exists, 0.0)
         scores += error * error
     scores += tl.load(penalties + first + child, exists, 0.0)
@@ -89,7 +86,6 @@ def _descend(
     FAMILY: tl.constexpr,
     SLOTS: tl.constexpr,
     ROWS: tl.constexpr,
-    UNROLL: tl.constexpr,
 ):
     row = tl.minimum(tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), count - 1)[:, None]
     slot = tl.arange(0, SLOTS)[None, :]
@@ -99,9 +95,7 @@ def _descend(
     first = tl.broadcast_to(tl.load(links + 3 * leaf), [ROWS, SLOTS])
     children = tl.where(slot < FAMILY, tl.load(links + 3 * leaf + 1), 0)
     while tl.max(children) > 0:
-        scores = _compare(
-            x + row * DIM, blocks, penalties, first, children, scale, DIM, FAMILY, UNROLL
-        )
+        scores = _compare(x + row * DIM, blocks, penalties, first, children, scale, DIM, FAMILY)
         nodes = first + slot % FAMILY
         for path in range(BEAM):
             least = tl.min(scores, 1, keep_dims=True)

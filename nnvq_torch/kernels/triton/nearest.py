@@ -18,22 +18,21 @@ _UNDERFLOW = tl.constexpr(nearest.UNDERFLOW)
 _OVERFLOW = tl.constexpr(1e36)  # past this, a rival's terms may not have fitted in float32
 _NO_WORD = tl.constexpr(3e38)  # the score of the padding: finite, so that its low bits are free
 _SPLIT_VALUES = 1 << 27  # of the input at a time
-TUNE = {"rows": 128, "words": 64, "depth": 64, "whole": 64, "warps": 4, "stages": 3}
+_ROWS, _WORDS, _DEPTH = 128, 64, 64  # three such tiles in flight fill a small GPU's shared memory
 
 
 def nearest_codewords(x: Tensor, codebook: Tensor) -> Tensor:
     """The Triton form of the primitive."""
     (count, dim), size = x.shape, len(codebook)
-    rows, words = TUNE["rows"], TUNE["words"]
-    step = max(rows, _SPLIT_VALUES // max(dim, 16))
+    step = max(_ROWS, _SPLIT_VALUES // max(dim, 16))
     if count > step:
         return torch.cat([nearest_codewords(block, codebook) for block in x.split(step)])
-    depth = power_of_two(dim, least=16) if dim <= TUNE["whole"] else TUNE["depth"]
-    padded, padded_size = ceil_div(dim, depth) * depth, ceil_div(size, words) * words
-    vectors = padded_size + ceil_div(count, rows) * rows
+    depth = power_of_two(dim, 16, _DEPTH)
+    padded, padded_size = ceil_div(dim, depth) * depth, ceil_div(size, _WORDS) * _WORDS
+    vectors = padded_size + ceil_div(count, _ROWS) * _ROWS
     x, codebook = x.contiguous(), codebook.detach().contiguous()
     split = x.new_empty((vectors, 2, padded), dtype=torch.float16), x.new_empty((vectors, 2))
-    found, span = x.new_empty(count, dtype=torch.int64), min(depth, 64)
+    found = x.new_empty(count, dtype=torch.int64)
     sizes = count, size, padded_size
     launch(
         _split,
@@ -49,7 +48,7 @@ def nearest_codewords(x: Tensor, codebook: Tensor) -> Tensor:
         span,
     )
     # A score's lowest bits are replaced by the place of its codeword in the loop.
-    place_bits = (2 * padded_size // words - 1).bit_length()
+    place_bits = (2 * padded_size // _WORDS - 1).bit_length()
     # The tensor cores cut off each of 3 dim terms; the rest is for the parts and the other sums.
     rounding = (3 * dim + 64) * 2.0**-24 + 2.0 ** (place_bits - 23)
     arguments = (
@@ -63,8 +62,17 @@ def nearest_codewords(x: Tensor, codebook: Tensor) -> Tensor:
         (1 << place_bits) - 1,
         rounding,
     )
-    options = {"num_warps": TUNE["warps"], "num_stages": TUNE["stages"]}
-    launch(_rank, (ceil_div(count, rows),), *arguments, dim, padded, rows, words, depth, **options)
+    launch(
+        _rank,
+        (ceil_div(count, _ROWS),),
+        *arguments,
+        dim,
+        padded,
+        _ROWS,
+        _WORDS,
+        depth,
+        num_stages=3,
+    )
     return found
 
 

@@ -13,7 +13,7 @@ from nnvq_torch.kernels.triton.launch import power_of_two
 
 _MANY_ROWS = 16
 _LOAD = 4  # floats in a thread's widest load
-TUNE = {"unroll": 16, "loads": 1, "rows": 32, "columns": 128, "depth": 32, "many": 16}
+_UNROLLED = 16
 
 
 @dataclass(frozen=True)
@@ -29,17 +29,13 @@ class Tile:
     @staticmethod
     def of(rows: int, depth: int, columns: int, warps: int) -> "Tile":
         """For `[rows, depth] @ [depth, columns]`, where `rows` is a power of two."""
-        if rows >= TUNE["many"]:
-            shape = (
-                min(rows, TUNE["rows"]),
-                power_of_two(columns, 16, TUNE["columns"]),
-                power_of_two(depth, 16, TUNE["depth"]),
-            )
-            return Tile(*shape, unrolled=1, on_tensor_cores=True)
+        if rows >= _MANY_ROWS:
+            columns, depth = power_of_two(columns, 16, 128), power_of_two(depth, 16, 32)
+            return Tile(min(rows, 32), columns, depth, unrolled=1, on_tensor_cores=True)
         one_load_each = _LOAD * 32 * warps
         columns = power_of_two(columns, most=one_load_each)
-        depth = power_of_two(depth, most=TUNE["loads"] * one_load_each // columns)
-        return Tile(min(rows, 8), columns, depth, TUNE["unroll"], on_tensor_cores=False)
+        depth = power_of_two(depth, most=one_load_each // columns)
+        return Tile(rows, columns, depth, _UNROLLED, on_tensor_cores=False)
 
 
 @triton.jit

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from nnvq_torch.kernels import decoder
 from nnvq_torch.kernels.triton.decoder import memory_gates, soft_limit
-from nnvq_torch.kernels.triton.launch import ceil_div, launch, power_of_two
+from nnvq_torch.kernels.triton.launch import ceil_div, launch, power_of_two, processors
 from nnvq_torch.kernels.triton.products import Tile, product
 from nnvq_torch.kernels.triton.stage_search import Stages, extend, own_scratch
 
 _MEMORY_RANGE = tl.constexpr(decoder.MEMORY_RANGE)
 _OUTPUT_RANGE = tl.constexpr(decoder.OUTPUT_RANGE)
-TUNE = {"warps": 8, "group": 1}
+_WARPS = 8
+_GROUP_ROWS, _GROUP_PATHS = 4, 8  # the most in a program whose rows share the weights' loads
 
 
 @dataclass(frozen=True)
@@ -74,12 +75,13 @@ def recurrent_search(
 ) -> Any:
     """The Triton form of the primitive."""
     (rows, frames, dim), (direct, direct_bias, hidden, hidden_bias, output) = z.shape, head
-    group, warps = TUNE["group"] if paths == 1 else 1, TUNE["warps"]
-    plan = Stages.of(tuple(codebooks.shape), True, group, paths, width, warps)
+    most = max(1, min(_GROUP_ROWS, _GROUP_PATHS // power_of_two(width))) if paths == 1 else 1
+    group = power_of_two(ceil_div(rows, processors(z.device)), most=most)
+    plan = Stages.of(tuple(codebooks.shape), True, group, paths, width, _WARPS)
     if not plan.fits:
         return NotImplemented
     lanes, programs = group * plan.paths, plan.programs(rows, z.device)
-    network = _Network.of(hidden.shape[1], len(hidden), dim, state.shape[1], lanes, warps)
+    network = _Network.of(hidden.shape[1], len(hidden), dim, state.shape[1], lanes, _WARPS)
     with torch.no_grad():
         gates = memory_gates(codebooks[0], cell)
         layers = hidden.T.contiguous(), hidden_bias, torch.cat([direct.T, output.T]), direct_bias
@@ -91,7 +93,7 @@ def recurrent_search(
     history = z.new_empty((programs, lookahead + 1, plan.half, plan.record), dtype=torch.int32)
     scratch = z.new_empty((programs, lanes, network.pitch)), history, *plan.scratch(programs, z)
     arguments = *given, lengths, codes, last_state, *scratch, rows, frames, paths, width, lookahead
-    launch(_search, (programs,), *arguments, plan, network, num_warps=warps, num_stages=2)
+    launch(_search, (programs,), *arguments, plan, network, num_warps=_WARPS, num_stages=2)
     return codes, last_state
 
 

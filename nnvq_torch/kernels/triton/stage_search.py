@@ -20,7 +20,8 @@ from nnvq_torch.kernels.triton.selection import select
 MAX_WIDTH, MAX_SCORES = 1024, 1 << 26  # of one program; past either, the torch form runs
 _SCRATCH_FLOATS = 1 << 26  # of all programs
 _PROGRAMS_A_PROCESSOR = 8
-TUNE = {"warps": 4, "lanes": 64, "chunk": 8}
+_WARPS, _GROUP_PATHS = 8, 64  # of a program
+_SCORES_A_THREAD = 8  # that are compared at once
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Stages:
         (stages, size, dim), paths, width = shape, power_of_two(paths), power_of_two(width)
         threads, half, pitch = 32 * warps, group * max(paths, width), ceil_div(2 * dim + 2, 4) * 4
         span = power_of_two(dim, most=512)
-        chunk = max(TUNE["chunk"] * threads // group, 1)
+        chunk = max(_SCORES_A_THREAD * threads // group, 1)
         return Stages(
             stages=stages,
             size=size,
@@ -106,10 +107,10 @@ def extend_paths(
     rows, paths = cost.shape
     width, kept = path_counts(paths, codebooks, width, kept, depth is not None)
     # Rows share each pass over a codebook only if enough programs are left to fill the GPU.
-    group = max(1, TUNE["lanes"] // power_of_two(max(paths, width)))
+    group = max(1, _GROUP_PATHS // power_of_two(max(paths, width)))
     if depth is not None or rows < group * processors(cost.device):
         group = 1
-    plan = Stages.of(tuple(codebooks.shape), scale is not None, group, paths, width, TUNE["warps"])
+    plan = Stages.of(tuple(codebooks.shape), scale is not None, group, paths, width, _WARPS)
     if not plan.fits:
         return NotImplemented
     codes = cost.new_empty((rows, kept, len(codebooks)), dtype=torch.int64)
@@ -118,7 +119,7 @@ def extend_paths(
     words = codebooks.contiguous(), codebooks.mT.contiguous()
     programs = plan.programs(rows, cost.device)
     arguments = *given, *words, *found, *plan.scratch(programs, cost), rows, paths, width, kept
-    launch(_extend_rows, (programs,), *arguments, plan, num_warps=TUNE["warps"], num_stages=2)
+    launch(_extend_rows, (programs,), *arguments, plan, num_warps=_WARPS, num_stages=2)
     return found
 
 
