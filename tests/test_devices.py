@@ -159,36 +159,6 @@ def test_no_tensor_is_made_on_the_default_device(kind):
     torch.testing.assert_close(results("meta"), results("cpu"))
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("kind", ["nnvq", "predictive-stages"])
-def test_replayed_training_equals_plain_training(kind, monkeypatch):
-    def trained():
-        model = KINDS[kind](DIM, SIZE).cuda()
-        return weights(quick_fit(model, signal(20, 50), 30, temperature=0.1))
-
-    replayed = trained()
-    monkeypatch.setattr("nnvq_torch.kernels.replay.can_replay", lambda _: False)
-    torch.testing.assert_close(replayed, trained())
-
-
-@pytest.mark.cuda
-def test_replayed_loops_equal_plain_ones_and_keep_no_memory(monkeypatch):
-    model, x = fitted("nnvq").cuda(), signal(3, 150).cuda()
-    codec, speech = load("speech-low").cuda(), voice(3)[None].cuda()
-
-    def results():
-        codes, coded = model.encode(x, x[..., 0] > -3), codec.encode(speech)
-        return codes, model.decode(codes), tuple(coded), codec.decode(coded)
-
-    replayed, reserved = results(), []
-    for _ in range(4):
-        results()
-        reserved.append(torch.cuda.memory_reserved())
-    assert reserved[-1] == reserved[1]
-    monkeypatch.setattr("nnvq_torch.kernels.replay.can_replay", lambda _: False)
-    torch.testing.assert_close(replayed, results())
-
-
 def test_auto_takes_a_gpu_only_for_work_that_repays_starting_it(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)

@@ -40,11 +40,6 @@ def torch_kernels() -> Iterator[None]:
         _torch_only = before
 
 
-def torch_only() -> bool:
-    """Whether the user has asked for plain torch."""
-    return _torch_only
-
-
 def choose_form(x: Tensor) -> str:
     """The form for input like `x`: "numba", "triton" or "torch"."""
     # Subclasses, such as the fake tensors of a tracer, may hold no memory for a kernel to read.

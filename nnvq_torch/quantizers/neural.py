@@ -156,7 +156,6 @@ class NeuralQuantizer(AdaptiveQuantizer):
             validate=lambda: score(self, held_out, encode).snr_db,
             is_sound=lambda: not self.state_size or recovers(self, held_out),
             draw_stages=functools.partial(draw_stages, self.stages, plan.stage_dropout),
-            replayable=True,
         )
         return [decoder]
 

@@ -13,7 +13,6 @@ from nnvq_torch.kernels.beam import Extensions, State, beam_search, cheapest, fo
 from nnvq_torch.kernels.decoder import soft_limit
 from nnvq_torch.kernels.forms import block_elements
 from nnvq_torch.kernels.nearest import nearest_codewords
-from nnvq_torch.kernels.replay import can_replay, over_spans
 from nnvq_torch.kernels.tracing import exporting
 from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY, Decoded, Search, mean_error
 from nnvq_torch.quantizers.memory import draw_linear
@@ -34,7 +33,6 @@ from nnvq_torch.ranks import Ranks
 _MAX_FEEDBACK_GAIN = 0.995
 _GREEDY = Search(beam=1, lookahead=0, stages=1)
 _FEW_VALUES = 2048  # below this, one slow call beats the four of `soft_limit`
-_REPLAYED_FRAMES = 16  # in one CUDA graph
 _ENCODER_SHARE = 0.2  # of the training steps
 
 
@@ -51,18 +49,11 @@ class Network(nn.Module):
         """Outputs for `[rows, T, dim]`, and the state after each row's last present frame."""
         if self.feedback is None:
             return self.output(soft_limit(self.input(x))), state
-        feedback = self.contraction()
-
-        def run(hidden: Tensor, drives: Tensor) -> tuple[Tensor, Tensor]:
-            history = [
-                hidden := self.advance(drive, hidden, feedback) for drive in drives.unbind(1)
-            ]
-            return hidden, torch.stack(history, 1)
-
-        if can_replay(x) and not torch.is_grad_enabled():
-            states = over_spans(run, _REPLAYED_FRAMES, state, self.input(x))[1]
-        else:
-            states = run(state, self.input(x))[1]
+        feedback, hidden, history = self.contraction(), state, []
+        for drive in self.input(x).unbind(1):
+            hidden = self.advance(drive, hidden, feedback)
+            history.append(hidden)
+        states = torch.stack(history, 1)
         return self.output(states), next_state(last_present(states, mask), state, mask)
 
     @staticmethod
@@ -179,16 +170,8 @@ class NNVQ(NeuralQuantizer):
             return beam_search(step, z, mask, [state], search.lookahead)
         path_elements = self.codebook_size * (self.hidden + self.dim)
         rows = max(1, 4 * block_elements(z.device) // (search.beam * path_elements))
-
-        def run(state: Tensor, z: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
-            return beam_search(step, z, mask, [state], search.lookahead, rows)[::-1]
-
-        inputs = [z] if mask is None else [z, mask]
         with torch.inference_mode():  # small operations cost a third less in it
-            if kept == 1 and can_replay(z):
-                state, codes = over_spans(run, _REPLAYED_FRAMES, state, *inputs)
-            else:
-                state, codes = run(state, *inputs)
+            codes, state = beam_search(step, z, mask, [state], search.lookahead, rows)
         return codes.clone(), state.clone()  # or autograd could not keep them
 
     def _decode_block(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
@@ -232,7 +215,6 @@ class NNVQ(NeuralQuantizer):
             validate=validate,
             score_name="encoder_validation_snr_db",
             prepare=self._align_codebook,
-            replayable=True,
         )
         decoder = super()._phases(plan._replace(steps=plan.steps - steps), held_out, ranks)
         return [*decoder, encoder] if steps else decoder

@@ -1,7 +1,7 @@
 """The gradient training loop of the neural quantizers."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,8 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from nnvq_torch.errors import InputError
-from nnvq_torch.kernels.forms import choose_form
-from nnvq_torch.kernels.replay import Replayed
 from nnvq_torch.optim.annealed import AnnealedOptimizer
 from nnvq_torch.quantizers.progress import Fitting, Snapshot, prefixed, section
 from nnvq_torch.quantizers.streams import Batch, Streams
@@ -47,7 +45,6 @@ class Phase:
     score_name: str = "validation_snr_db"
     prepare: Callable[[], None] | None = None  # runs once, before the first step
     draw_stages: Callable[[torch.Generator], int] = lambda _: 1  # how many a step uses
-    replayable: bool = False  # whether the objective keeps the rules of `Replayed`
 
 
 @dataclass
@@ -88,10 +85,6 @@ class _PhaseRun:
             count * ranks.rank // ranks.count, count * (ranks.rank + 1) // ranks.count
         )
         self.states = self.parameters[0].new_zeros((count, phase.state_size))
-        # The torch forms may wait for the host, and ranks for each other.
-        replays = phase.replayable and ranks.count == 1 and choose_form(self.states) == "triton"
-        self.gradients = Replayed(self._gradients) if replays else self._gradients
-        self.metric_names: list[str] = []
         self.done, self.best_score = 0, -math.inf
         self.best: dict[str, Tensor] = {}
         if snapshot is None:
@@ -143,35 +136,31 @@ class _PhaseRun:
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         batch = trainer.streams.batch(step, self.rows)
-        figures, *gradients = self.gradients(
-            *batch, self.phase.draw_stages(generator(self.fitting.seed, step))
-        )
-        for parameter, gradient in zip(self.parameters, gradients, strict=True):
-            parameter.grad = gradient
-        self.optimizer.step()
-        norm, *values = figures.tolist()
-        if not math.isfinite(norm):
-            raise InputError(f"training diverged at step {step}: lower the learning rate")
-        metrics = dict(zip(self.metric_names, values, strict=True))
-        return {**metrics, "learning_rate": rate, "temperature": self.optimizer.temperature}
-
-    def _gradients(
-        self, z: Tensor, mask: Tensor, fresh: Tensor, shocked: Tensor, stages: int
-    ) -> Sequence[Tensor]:
-        """The gradient's norm and the metrics in one tensor, and then the clipped gradients."""
-        state = self.states[self.rows].masked_fill(fresh[:, None], 0)
-        loss, state, metrics = self.phase.objective(Batch(z, mask, fresh, shocked), state, stages)
+        state = self.states[self.rows].masked_fill(batch.fresh[:, None], 0)
+        stages = self.phase.draw_stages(generator(self.fitting.seed, step))
+        loss, state, metrics = self.phase.objective(batch, state, stages)
         self.states[self.rows] = state.detach()
-        found = torch.autograd.grad(
-            loss / self.ranks.count, self.parameters, materialize_grads=True
-        )
+        norm = self._set_gradients(loss / self.ranks.count)
+        self.optimizer.step()
+        # The figures are read together, once all of the step's work has been started.
+        size, *values = torch.stack(
+            [norm, *(value.to(norm) for value in metrics.values())]
+        ).tolist()
+        if not math.isfinite(size):
+            raise InputError(f"training diverged at step {step}: lower the learning rate")
+        schedule = {"learning_rate": rate, "temperature": self.optimizer.temperature}
+        return dict(zip(metrics, values, strict=True)) | schedule
+
+    def _set_gradients(self, loss: Tensor) -> Tensor:
+        """Summed over the ranks and clipped to a norm of one. Returns the norm that they had."""
+        found = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
         flat = torch.cat([gradient.flatten() for gradient in found])
         self.ranks.add_up([flat])
         norm = torch.linalg.vector_norm(flat)
         parts = flat.div_(norm.clamp(min=1)).split([p.numel() for p in self.parameters])
-        self.metric_names = list(metrics)
-        figures = torch.stack([norm, *(value.to(norm) for value in metrics.values())])
-        return [figures, *map(Tensor.view_as, parts, self.parameters)]
+        for parameter, part in zip(self.parameters, parts, strict=True):
+            parameter.grad = part.view_as(parameter)
+        return norm
 
     def _validate(self) -> float:
         self.optimizer.shift_transient_noise(-1)

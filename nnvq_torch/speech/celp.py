@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nnvq_torch.kernels.replay import over_spans
 from nnvq_torch.speech import lpc
 from nnvq_torch.speech.excitation import Choice, Context, Excitation, log_response
 from nnvq_torch.speech.pitch import HISTORY, Pitch, PitchPredictor
 
 _CACHED_SEGMENTS = 8
-_REPLAYED_SUBFRAMES = 32  # in one CUDA graph
 _MAX_EXCITATION = 1e5  # no encoder comes near it, but arbitrary taps would grow without bound
 
 
@@ -104,18 +102,12 @@ class Celp(nn.Module):
         """The excitation, `[rows, T, subframe]`, of `[rows, T]` choices, one to a subframe."""
         taps = taps * (side.stages > 0)[..., None]
         innovations = in_batches(self._innovations, lags, taps, *choice, *side)
-        repeat = self.pitch.periods(lags.device)
-
-        def add_pitch(history: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-            subframes = []
-            for first, weights, innovation in _by_time(inputs):
-                excitation = innovation + _apply(weights, repeat(history, first, 3))
-                subframes.append(excitation.clamp_(-_MAX_EXCITATION, _MAX_EXCITATION))
-                history = torch.cat([history, excitation], 1)[:, -HISTORY:]
-            return history, torch.stack(subframes, 1)
-
-        silence = taps.new_zeros((len(taps), HISTORY))
-        return over_spans(add_pitch, _REPLAYED_SUBFRAMES, silence, lags - 1, taps, innovations)[1]
+        repeat, history = self.pitch.periods(lags.device), taps.new_zeros((len(taps), HISTORY))
+        for first, weights, excitation in _by_time((lags - 1, taps, innovations)):
+            excitation += _apply(weights, repeat(history, first, 3))
+            excitation.clamp_(-_MAX_EXCITATION, _MAX_EXCITATION)
+            history = torch.cat([history, excitation], 1)[:, -HISTORY:]
+        return innovations
 
     def _innovations(
         self, lags: Tensor, taps: Tensor, codes: Tensor, gain: Tensor, *known: Tensor

@@ -9,7 +9,6 @@ from torch.nn.functional import pad
 
 from nnvq_torch.errors import InputError, check_float, check_int
 from nnvq_torch.kernels.precision import full_precision
-from nnvq_torch.kernels.replay import over_spans
 from nnvq_torch.quantizers.base import MAX_BEAM
 from nnvq_torch.quantizers.predictive import PredictiveNNVQ
 from nnvq_torch.quantizers.progress import Fitting
@@ -150,14 +149,13 @@ class SpeechCodec(SpeechModel):
 
     def _search(self, residual: Tensor, estimates: Tensor, side: Side, beam: int) -> list[Tensor]:
         """Lags, taps, gains and codes. A span at a time, as the loop also records its signals."""
-
-        def search(state: Tensor, wanted: Tensor, near: Tensor, *known: Tensor) -> list[Tensor]:
+        spans, state = [], None
+        inputs = (part.split(_SUBFRAMES_AT_ONCE, 1) for part in (residual, estimates, *side))
+        for wanted, near, *known in zip(*inputs, strict=True):
             found = self.celp.search(wanted, near, Side(*known), beam, state)
-            parts = found.pitch.lag, found.pitch.code, found.choice.gain, found.choice.codes
-            return [found.state, *(part.transpose(0, 1) for part in parts)]
-
-        state = residual.new_zeros((len(residual), self.celp.state_size))
-        return over_spans(search, _SUBFRAMES_AT_ONCE, state, residual, estimates, *side)[1:]
+            spans.append((found.pitch.lag, found.pitch.code, found.choice.gain, found.choice.codes))
+            state = found.state
+        return [torch.cat(parts).transpose(0, 1) for parts in zip(*spans, strict=True)]
 
     def _side(self, envelopes: Tensor, mode: Tensor) -> tuple[Tensor, Side]:
         filters, log_size = envelope.predictors(envelopes)
