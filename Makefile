@@ -8,7 +8,7 @@ run: .venv/.main
 	$(BIN)/nnvq train gauss_markov $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -22,7 +22,7 @@ gpu: .venv/.dev .venv/.bench
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'no CUDA GPU')"
 	$(INSTALL) flash-kmeans
 	$(BIN)/pytest
-	$(BIN)/python -m benchmarks.wide $(DATA) --device cuda
+	$(BIN)/python -m benchmarks.gpu
 
 .venv/.main: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

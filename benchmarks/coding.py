@@ -38,8 +38,8 @@ class Peer(NamedTuple):
     decode: Callable[[Any], Any]
 
 
-def rivals(train: Tensor, test: Tensor, device: str) -> list[Peer]:
-    """Residual quantizers of 1 to 4 stages: `ResidualVQ`, and on a CPU faiss at two beams."""
+def rivals(train: Tensor, test: Tensor) -> list[Peer]:
+    """Residual quantizers of 1 to 4 stages: `ResidualVQ`, and faiss at two beams."""
     import faiss
 
     found = []
@@ -50,26 +50,22 @@ def rivals(train: Tensor, test: Tensor, device: str) -> list[Peer]:
         found.append(Peer(snr_db(test, output), *functions))
 
     for layer in peers.trained_residual_vqs(train, [1, 2, 3, 4]):
-        layer.to(device)
         add(
-            lambda x: x[None].to(device).split(4096 if device == "cpu" else 1 << 20, 1),
+            lambda x: x[None].split(4096, 1),
             lambda blocks, layer=layer: torch.cat([layer(block)[1] for block in blocks], 1),
             layer.get_output_from_indices,
         )
     longest = faiss.ResidualQuantizer(DIM, 4, 8)
     longest.train(train[::3].contiguous().numpy())
-    for stages, beam in [(1, 1), *((n, beam) for n in (2, 3, 4) for beam in (1, 5))] * (
-        device == "cpu"
-    ):
+    for stages, beam in [(1, 1), *((n, beam) for n in (2, 3, 4) for beam in (1, 5))]:
         quantizer = faiss.ResidualQuantizer(DIM, stages, 8)
         quantizer.initialize_from(longest)
         quantizer.max_beam_size = beam
         add(Tensor.numpy, quantizer.compute_codes, quantizer.decode)
-    if device == "cpu":
-        words = faiss.vector_to_array(longest.codebooks).reshape(4, 256, DIM)[0]
-        index = faiss.IndexFlatL2(DIM)
-        index.add(words)
-        add(Tensor.numpy, lambda x: index.search(x, 1)[1][:, 0], lambda codes: words.take(codes, 0))
+    words = faiss.vector_to_array(longest.codebooks).reshape(4, 256, DIM)[0]
+    index = faiss.IndexFlatL2(DIM)
+    index.add(words)
+    add(Tensor.numpy, lambda x: index.search(x, 1)[1][:, 0], lambda codes: words.take(codes, 0))
     return found
 
 
@@ -120,10 +116,10 @@ def model_rows(
 
 
 @torch.no_grad()
-def report(folder: Path, device: str) -> None:
+def report(folder: Path) -> None:
     train, test = (mel_frames(folder, split, DIM) for split in ("train", "test"))
     train, test = train - train.mean(0), (test - train.mean(0)).repeat(6, 1)
-    others = rivals(train, test[:_LONGEST_STREAM], device)
+    others = rivals(train, test[:_LONGEST_STREAM])
     models = {
         "`CodebookVQ`, 1 stage": (CodebookVQ(DIM, 256), {}),
         "`CodebookVQ`, 3 stages": (CodebookVQ(DIM, 256, stages=3), {}),
@@ -135,7 +131,7 @@ def report(folder: Path, device: str) -> None:
     rows = (
         row
         for name, (model, settings) in models.items()
-        for row in model_rows(name, model.to(device).fit(train, **settings), test, others)
+        for row in model_rows(name, model.fit(train, **settings), test, others)
     )
     header = ["model", "operation", *(f"{length:,}" for length in _LENGTHS), "MB"]
     print_table("ms for so many vectors (times as fast as the peer)", header, rows)

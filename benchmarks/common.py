@@ -51,12 +51,7 @@ def milliseconds(seconds: float) -> str:
 
 
 def extra_megabytes(work: Callable[[], object]) -> int:
-    """How far a call raises the resident size, or a GPU's allocations. This needs Linux."""
-    if torch.cuda.is_initialized():
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        work()
-        return round((torch.cuda.max_memory_allocated() - before) / 1e6)
+    """How far a call raises the resident size. This needs Linux."""
 
     def peak() -> int:
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])

@@ -1,4 +1,4 @@
-"""`nearest` beside faiss and vector-quantize-pytorch; on a GPU, beside flash-kmeans too."""
+"""`nearest` beside faiss and vector-quantize-pytorch."""
 
 import itertools
 from collections.abc import Callable
@@ -15,11 +15,7 @@ _USUAL_WORK = 1 << 29  # multiply-adds in a call of the usual size
 
 
 def flat_search(x: Tensor, codebook: Tensor) -> Callable[[], object]:
-    """faiss's `IndexFlatL2` on a CPU, and flash-kmeans's assignment on a GPU."""
-    if x.is_cuda:
-        from flash_kmeans.assign_euclid_triton import euclid_assign_triton
-
-        return lambda: euclid_assign_triton(x[None], codebook[None], x.square().sum(1)[None])
+    """faiss's `IndexFlatL2`."""
     import faiss
 
     index, array = faiss.IndexFlatL2(x.shape[1]), x.numpy()
@@ -29,20 +25,20 @@ def flat_search(x: Tensor, codebook: Tensor) -> Callable[[], object]:
 
 def layer_seconds(x: Tensor, codebook: Tensor) -> float:
     """`VectorQuantize` in eval mode, fed in the blocks that suit it."""
-    layer = VectorQuantize(codebook.shape[1], len(codebook)).to(x.device).eval()
+    layer = VectorQuantize(codebook.shape[1], len(codebook)).eval()
     layer.codebook = codebook
     if (layer(x[None, :2000])[1][0] != nearest(x[:2000], codebook)).sum() > 2:
         raise RuntimeError("the peer is not doing the same work")
-    blocks = x[None].split(max(256, (1 << (28 if x.is_cuda else 20)) // max(codebook.shape)), 1)
+    blocks = x[None].split(max(256, (1 << 20) // max(codebook.shape)), 1)
     return best_seconds(lambda: [layer(block) for block in blocks], 2)
 
 
 @torch.no_grad()
-def compare(dim: int, size: int, device: str) -> list[object]:
+def compare(dim: int, size: int) -> list[object]:
     usual = min(max(_USUAL_WORK // (dim * size), 1000), 5_000_000 // dim, 100_000)
     data, codebook = (
-        torch.randn(10 * usual, dim, device=device),
-        torch.randn(size, dim, device=device),
+        torch.randn(10 * usual, dim),
+        torch.randn(size, dim),
     )
     ratios = []
     for x in (data[:1], data[:50], data[:usual], data):
@@ -57,8 +53,8 @@ def compare(dim: int, size: int, device: str) -> list[object]:
     return [dim, size, f"{usual:,}", *times, *ratios, f"{layer / ours:.0f}x", memory]
 
 
-def report(device: str) -> None:
+def report() -> None:
     header = ["dim", "codewords", "N", "ms", "torch form", "1 vector", "50", "N", "10 N"]
-    rows = (compare(*size, device) for size in itertools.product(_DIMS, _SIZES))
-    title = "nearest: times as fast as " + ("faiss" if device == "cpu" else "flash-kmeans")
+    rows = (compare(*size) for size in itertools.product(_DIMS, _SIZES))
+    title = "nearest: times as fast as faiss"
     print_table(title, [*header, "`VectorQuantize`, N", "MB at 10 N"], rows)

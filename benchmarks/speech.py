@@ -113,7 +113,7 @@ def quality_row(job: tuple[str, Path]) -> list[object]:
     return [name, rate, f"{np.mean(scores):.3f}", f"{min(scores):.3f}", *figures[1:]]
 
 
-def report_speed(folder: Path, device: str) -> None:
+def report_speed(folder: Path) -> None:
     speech = torch.cat(recordings(folder))
     clips = [speech.repeat(1 + n * RATE // len(speech))[: n * RATE] for n in (5, 60, 600)]
 
@@ -121,7 +121,7 @@ def report_speed(folder: Path, device: str) -> None:
         return " / ".join(f"{len(x) / RATE / best_seconds(work, 3):.0f}" for work in works)
 
     def ours(name: str, x: Tensor) -> str:
-        model = load(name).to(device)
+        model = load(name)
         data = compress(model, x)
         return times_real_time(x, lambda: compress(model, x), lambda: decompress(model, data))
 
@@ -142,7 +142,7 @@ def report_speed(folder: Path, device: str) -> None:
             x = resample_poly(np.resize(speech.numpy(), int(minutes * 60 * RATE)), 2, 1)
             soundfile.write(Path(scratch, "x.wav"), x, 2 * RATE)
             commands = "compress x.wav x.nnvq --model speech-high", "decompress x.nnvq y.wav"
-            runs = (run_command(f"{c} --force --device {device}", scratch) for c in commands)
+            runs = (run_command(f"{c} --force --device cpu", scratch) for c in commands)
             rows.append([f"{minutes:g}", *("{:.1f} s, {:.0f} MB".format(*run) for run in runs)])
     print_table(
         "The commands on 16 kHz WAV, with start-up", ["minutes", "compress", "decompress"], rows

@@ -28,8 +28,8 @@ _CODEBOOK = (
     (64, 75, 128, 1024, 4),
     (256, 64, 256, 512, 2),
 )
-_SETTLING_STEPS, _BATCHES = 68, 8
-_TIMED_STEPS = {"cpu": 8, "cuda": 64}  # whole rounds, so that the work done now and then counts
+_SETTLING_STEPS, _BATCHES = 32, 8
+_TIMED_STEPS = {"cpu": 4, "cuda": 64}  # whole rounds, so that the work done now and then counts
 
 
 def latents(batch: int, frames: int, dim: int, device: str) -> Tensor:

@@ -1,6 +1,5 @@
-"""`fit` beside faiss and scikit-learn, and a training step beside vector-quantize-pytorch."""
+"""`fit` beside faiss and scikit-learn."""
 
-import functools
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -9,12 +8,10 @@ from typing import Any
 import torch
 from sklearn.cluster import KMeans
 from torch import Tensor
-from vector_quantize_pytorch import VectorQuantize
 
-from benchmarks import peers
 from benchmarks.common import best_seconds, extra_megabytes, milliseconds, print_table
 from benchmarks.datasets import mel_frames
-from nnvq_torch import NNVQ, CodebookVQ, GeneticTreeVQ, PredictiveNNVQ, nearest, snr_db
+from nnvq_torch import CodebookVQ, GeneticTreeVQ, nearest, snr_db
 
 _FITS = (
     (6, 50, 1000),
@@ -23,7 +20,6 @@ _FITS = (
     (72, 500, 100_000),
     (6, 2000, 100_000),
 )
-_SETTLING_STEPS = 100
 _SLOW = 4.0  # seconds
 
 
@@ -35,7 +31,7 @@ def timed(work: Callable[[], Any], repeats: int) -> tuple[Any, float]:
     return result, seconds if seconds > _SLOW else min(seconds, best_seconds(work, repeats))
 
 
-def fit_row(folder: Path, dim: int, size: int, count: int, device: str) -> list[object]:
+def fit_row(folder: Path, dim: int, size: int, count: int) -> list[object]:
     import faiss
 
     train, test = (mel_frames(folder, split, dim) for split in ("train", "test"))
@@ -47,10 +43,10 @@ def fit_row(folder: Path, dim: int, size: int, count: int, device: str) -> list[
         return kmeans.centroids
 
     def ours() -> Tensor:
-        return CodebookVQ(dim, size).to(device).fit(train).codebooks[0].cpu()
+        return CodebookVQ(dim, size).fit(train).codebooks[0]
 
     def tree() -> Tensor:
-        return GeneticTreeVQ(dim, max_leaves=size).to(device).fit(train).first_codebook().cpu()
+        return GeneticTreeVQ(dim, max_leaves=size).fit(train).first_codebook()
 
     def sklearn() -> Any:
         return KMeans(size, random_state=0).fit(train.numpy()).cluster_centers_
@@ -65,54 +61,7 @@ def fit_row(folder: Path, dim: int, size: int, count: int, device: str) -> list[
     return [dim, size, f"{count:,}", *cells, ratio, extra_megabytes(ours)]
 
 
-def trained_step(layer: Any, batches: Tensor) -> tuple[Callable[[], object], float]:
-    """A layer's forward, backward and optimizer step once it has settled, and its SNR."""
-    layer.to(batches.device).train()
-    parameters = list(layer.parameters())
-    optimizer = torch.optim.Adam(parameters, 3e-3, fused=True) if parameters else None
-
-    def step(batch: Tensor = batches[0]) -> None:
-        quantized, _, loss = layer(batch.clone().requires_grad_())
-        (quantized.square().mean() + loss.sum()).backward()
-        if optimizer:
-            optimizer.step()
-            optimizer.zero_grad()
-
-    for index in range(_SETTLING_STEPS):
-        step(batches[index % (len(batches) - 1)])
-    with torch.no_grad():
-        snr = snr_db(batches[-1], layer.eval()(batches[-1])[0])
-    layer.train()
-    return step, snr
-
-
-def step_row(
-    folder: Path, kind: Any, dim: int, shape: tuple[int, int], device: str
-) -> list[object]:
-    """The peer has 256 codewords a stage, and the fewest stages that come within 0.2 dB."""
-    frames = mel_frames(folder, "train", dim)
-    frames = (frames - frames.mean(0)) / frames.std()
-    pieces = frames[: len(frames) // shape[1] * shape[1]].view(-1, shape[1], dim)
-    torch.manual_seed(0)
-    batches = pieces[torch.randint(len(pieces), (20, shape[0]))].to(device)
-    ours, snr = trained_step(kind(dim, 256), batches)
-    options = {"rotation_trick": False, "decay": 0.9}
-    for stages in range(1, 5):
-        layer = VectorQuantize(dim, 256, kmeans_init=True, **options)
-        theirs, their_snr = trained_step(
-            peers.residual_vq(dim, stages, **options) if stages > 1 else layer, batches
-        )
-        if kind is CodebookVQ or their_snr >= snr - 0.2:
-            break
-    mine, other = (
-        best_seconds(lambda step=step: [step() for _ in range(10)]) / 10 for step in (ours, theirs)
-    )
-    name, size = f"`{kind.__name__}`", "{} x {}".format(*shape)
-    figures = [snr, milliseconds(mine), stages, their_snr, milliseconds(other)]
-    return [name, dim, size, *figures, f"{other / mine:.1f}x", extra_megabytes(ours)]
-
-
-def report(folder: Path, device: str) -> None:
+def report(folder: Path) -> None:
     header = [
         "dim",
         "codewords",
@@ -122,25 +71,5 @@ def report(folder: Path, device: str) -> None:
         "scikit-learn",
         "`GeneticTreeVQ`",
     ]
-    rows = (fit_row(folder, *case, device) for case in _FITS)
+    rows = (fit_row(folder, *case) for case in _FITS)
     print_table("fit: test SNR in dB, and ms", [*header, "as fast as the faster peer", "MB"], rows)
-    steps = [(CodebookVQ, 24, (4, 50)), (CodebookVQ, 72, (32, 200)), (CodebookVQ, 24, (200, 200))]
-    steps += [
-        (PredictiveNNVQ, dim, shape)
-        for dim, shape in ((24, (32, 200)), (72, (32, 200)), (24, (256, 25)))
-    ]
-    steps += [(NNVQ, 24, (8, 50))]
-    header = [
-        "layer",
-        "dim",
-        "batch",
-        "SNR",
-        "ms",
-        "peer's stages",
-        "its SNR",
-        "its ms",
-        "ratio",
-        "MB",
-    ]
-    row = functools.partial(step_row, folder, device=device)
-    print_table("A training step", header, (row(*case) for case in steps))

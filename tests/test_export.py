@@ -12,7 +12,7 @@ from tests.support import fitted, signal
         ("codebook-stages", 2),
         ("nnvq", 1),
         ("nnvq-encoder", 1),
-        ("predictive-stages", 3),
+        ("predictive-stages", 2),
         ("binary-tree", 1),
     ],
 )

@@ -13,7 +13,7 @@ from nnvq_torch.kernels.decoder import memory_gates, predict
 from nnvq_torch.kernels.recurrent_search import recurrent_search
 from nnvq_torch.kernels.scan import advance, matrix_scan, memories
 from nnvq_torch.kernels.tracing import exporting
-from nnvq_torch.quantizers.adaptive import ROUND, PREDICTOR_TURN, tracking_rate
+from nnvq_torch.quantizers.adaptive import PREDICTOR_TURN, ROUND, tracking_rate
 from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY, Decoded, Search
 from nnvq_torch.quantizers.memory import Block, draw_linear
 from nnvq_torch.quantizers.neural import MAX_HIDDEN, NeuralQuantizer, last_present, next_state

@@ -92,9 +92,10 @@ def test_false_claims_are_refused_before_anything_is_allocated(claims, message):
         tracemalloc.stop()
 
 
-EDITS = st.lists(
-    st.tuples(st.integers(0, 400), st.integers(0, 2), st.binary(max_size=3)), max_size=3
-)
+# Most edits that change the length are refused at once, so half of them only swap a byte.
+_SWAP = st.tuples(st.integers(0, 400), st.just(1), st.binary(min_size=1, max_size=1))
+_SPLICE = st.tuples(st.integers(0, 400), st.integers(0, 2), st.binary(max_size=3))
+EDITS = st.lists(_SWAP, max_size=2) | st.lists(_SPLICE, max_size=3)
 
 
 def edited(content, edits, first=0):
@@ -111,7 +112,7 @@ def test_any_content_under_right_checksums_decodes_or_is_refused(kind):
     header, (payload,) = opened(compress(model, signal(1, 20)[0].repeat(3, 1) * 0.1))
 
     @settings(max_examples=150)
-    @given(EDITS, EDITS)
+    @given(st.just([]) | EDITS, EDITS)
     def fuzz(in_header, in_block):
         content = edited(header.to_bytes(), in_header, 8), [edited(payload, in_block)]
         with contextlib.suppress(InputError):

@@ -127,8 +127,9 @@ def test_a_beam_equals_the_torch_form(form, shape, paths, widening, lookahead, m
         ((5, 1500, 3, 4), 2, 3, 1, 4, 0, True, 1),
         ((4, 16, 1, 32), 1, 8, 32, 32, 3, False),
         ((6, 9, 3, 7), 2, 6, 3, 12, 2, True),
+        ((6, 9, 1, 7), 301 if torch.cuda.is_available() else 11, 3, 1, 1, 0, True),
     ],
-    ids=["wide", "cut stages", "wide beam", "beam and stages"],
+    ids=["wide", "cut stages", "wide beam", "beam and stages", "rows in groups"],
 )
 def test_the_far_corners_equal_the_torch_form(form, case):
     check(form, *case)

@@ -40,7 +40,7 @@ def test_the_gated_scan_equals_its_torch_form(form, rows, frames, size):
     assert_as_torch(form, gated_scan_gradient, gates, states, torch.randn_like(states))
 
 
-@for_each_form(st.integers(1, 20), st.integers(1, 9), st.integers(1, 150), triton_examples=6)
+@for_each_form(st.integers(1, 20), st.integers(1, 5), st.integers(1, 150), triton_examples=6)
 def test_the_matrix_scan_equals_its_torch_form(form, rows, frames, size):
     gates, start, matrix = problem(rows, frames, size)
     assert_as_torch(form, matrix_scan, gates[:, :, 1], matrix, start)

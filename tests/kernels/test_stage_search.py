@@ -85,3 +85,10 @@ def test_each_row_may_use_fewer_stages(form, shape, width):
     torch.testing.assert_close(found.cost, plain.cost, atol=1e-4, rtol=1e-4)
     for paths in (found, plain):
         assert ((paths.codes >= 0).sum(-1) == depth[:, None]).all()
+
+
+def test_numba_reads_a_table_of_products_for_many_rows(two_threads):
+    target, _, cost, codebooks = problem(900, 2, 40, 70, 4)
+    found, plain = (search(f, (target, None, cost, codebooks), 8, 2) for f in ("numba", "torch"))
+    torch.testing.assert_close(found.cost, plain.cost, atol=1e-4, rtol=1e-5)
+    assert torch.equal(found.codes[:, 0], plain.codes[:, 0])

@@ -18,6 +18,7 @@ SHARED_KILOBYTES = {80: 163, 89: 99, 90: 227}
 @pytest.mark.parametrize("capability", SHARED_KILOBYTES)
 def test_every_triton_kernel_builds_within_the_shared_memory(capability):
     command = [sys.executable, "-m", "tests.kernels.build", str(capability)]
+    command += ["--all"] * (capability == min(SHARED_KILOBYTES, key=SHARED_KILOBYTES.get))
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

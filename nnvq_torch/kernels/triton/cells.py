@@ -8,8 +8,8 @@ from torch import Tensor
 from nnvq_torch.kernels.triton.launch import by_rows, ceil_div, launch, power_of_two
 
 _TILE = 4096  # values held at once
-_FEW_ROWS = 1 << 14
-_FEW_VALUES = 1 << 30
+# Up to both of these, one launch that reads all the codes for each cell replaces a sort.
+_FEW_ROWS, _FEW_VALUES = 1 << 14, 1 << 30
 
 
 def sum_codewords(codebooks: Tensor, codes: Tensor) -> Tensor:

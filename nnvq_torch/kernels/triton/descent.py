@@ -36,30 +36,12 @@ def descend(
     leaves, rows = x.new_empty(count, dtype=torch.int64), max(1, _TILE // slots)
     starts = None if start is None else start.contiguous()
     arguments = x.contiguous(), starts, blocks, penalties, links, leaves, scale, count
-    launch(
-        _descend,
-        (ceil_div(count, rows),),
-        *arguments,
-        dim,
-        beam,
-        family,
-        slots,
-        rows,
-    )
+    launch(_descend, (ceil_div(count, rows),), *arguments, dim, beam, family, slots, rows)
     return leaves
 
 
 @triton.jit
-def _compare(
-    x,
-    blocks,
-    penalties,
-    first,
-    children,
-    scale,
-    DIM: tl.constexpr,
-    FAMILY: tl.constexpr,
-):
+def _compare(x, blocks, penalties, first, children, scale, DIM: tl.constexpr, FAMILY: tl.constexpr):
     """The score of each slot's child, of the `children` from `first`."""
     child = tl.arange(0, first.shape[1])[None, :] % FAMILY
     exists, words = child < children, first * DIM + child
@@ -73,20 +55,10 @@ def _compare(
 
 @triton.jit(do_not_specialize=["count"])
 def _descend(
-    x,
-    start,
-    blocks,
-    penalties,
-    links,
-    leaves,
-    scale,
-    count,
-    DIM: tl.constexpr,
-    BEAM: tl.constexpr,
-    FAMILY: tl.constexpr,
-    SLOTS: tl.constexpr,
-    ROWS: tl.constexpr,
-):
+    x, start, blocks, penalties, links, leaves, scale, count, DIM: tl.constexpr,
+    BEAM: tl.constexpr, FAMILY: tl.constexpr, SLOTS: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """Each path has `FAMILY` slots, which all hold its node's first child and count of children."""
     row = tl.minimum(tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), count - 1)[:, None]
     slot = tl.arange(0, SLOTS)[None, :]
     leaf, best = tl.zeros([ROWS, 1], tl.int32), tl.full([ROWS, 1], float("inf"), tl.float32)

@@ -17,7 +17,7 @@ from nnvq_torch.kernels.triton.launch import ceil_div, launch, power_of_two
 _UNDERFLOW = tl.constexpr(nearest.UNDERFLOW)
 _OVERFLOW = tl.constexpr(1e36)  # past this, a rival's terms may not have fitted in float32
 _NO_WORD = tl.constexpr(3e38)  # the score of the padding: finite, so that its low bits are free
-_SPLIT_VALUES = 1 << 27  # of the input at a time
+_SPLIT_VALUES, _SPLIT_ROWS = 1 << 27, 32  # of the input at a time, and in a program
 _ROWS, _WORDS, _DEPTH = 128, 64, 64  # three such tiles in flight fill a small GPU's shared memory
 
 
@@ -33,46 +33,16 @@ def nearest_codewords(x: Tensor, codebook: Tensor) -> Tensor:
     x, codebook = x.contiguous(), codebook.detach().contiguous()
     split = x.new_empty((vectors, 2, padded), dtype=torch.float16), x.new_empty((vectors, 2))
     found = x.new_empty(count, dtype=torch.int64)
-    sizes = count, size, padded_size
-    launch(
-        _split,
-        (vectors // 32,),
-        x,
-        codebook,
-        codebook.mean(0),
-        *split,
-        *sizes,
-        dim,
-        padded,
-        32,
-        span,
-    )
+    sizes, centre = (count, size, padded_size), codebook.mean(0)
+    tile = dim, padded, _SPLIT_ROWS, depth
+    launch(_split, (vectors // _SPLIT_ROWS,), x, codebook, centre, *split, *sizes, *tile)
     # A score's lowest bits are replaced by the place of its codeword in the loop.
     place_bits = (2 * padded_size // _WORDS - 1).bit_length()
     # The tensor cores cut off each of 3 dim terms; the rest is for the parts and the other sums.
     rounding = (3 * dim + 64) * 2.0**-24 + 2.0 ** (place_bits - 23)
-    arguments = (
-        x,
-        codebook,
-        *split,
-        found,
-        count,
-        size,
-        padded_size,
-        (1 << place_bits) - 1,
-        rounding,
-    )
-    launch(
-        _rank,
-        (ceil_div(count, _ROWS),),
-        *arguments,
-        dim,
-        padded,
-        _ROWS,
-        _WORDS,
-        depth,
-        num_stages=3,
-    )
+    given = x, codebook, *split, found, *sizes, (1 << place_bits) - 1, rounding
+    tiles = dim, padded, _ROWS, _WORDS, depth
+    launch(_rank, (ceil_div(count, _ROWS),), *given, *tiles, num_stages=3)
     return found
 
 
@@ -102,10 +72,8 @@ def _split(
         tl.store(out, high)
         tl.store(out + PADDED, (values - high.to(tl.float32)).to(tl.float16))
     length = tl.sum(squares, 1)
-    tl.store(
-        measures + 2 * vector,
-        tl.where(exists, tl.where(length < _OVERFLOW, length, _OVERFLOW), _NO_WORD),
-    )
+    length = tl.where(length < _OVERFLOW, length, _OVERFLOW)  # NaN too
+    tl.store(measures + 2 * vector, tl.where(exists, length, _NO_WORD))
     tl.store(measures + 2 * vector + 1, unit)
 
 
@@ -119,9 +87,8 @@ def _centred(source, centre, row, exists, d, DIM: tl.constexpr):
 @triton.jit
 def _add_products(sums, high, low, words, PADDED: tl.constexpr):
     word_high = tl.load(words)
-    return tl.dot(
-        high, word_high, tl.dot(low, word_high, tl.dot(high, tl.load(words + PADDED), sums))
-    )
+    sums = tl.dot(high, tl.load(words + PADDED), sums)
+    return tl.dot(high, word_high, tl.dot(low, word_high, sums))
 
 
 @triton.jit
@@ -134,18 +101,19 @@ def _take_best(best, place_mask, WORDS: tl.constexpr):
 
 
 @triton.jit
+def _in_float64(vectors, index, wanted, d, DIM: tl.constexpr):
+    at = index[:, None].to(tl.int64) * DIM + d
+    return tl.load(vectors + at, wanted[:, None] & (d < DIM), 0.0).to(tl.float64)
+
+
+@triton.jit
 def _settle_pairs(x, codebook, row, winner, rival, doubted, DIM: tl.constexpr):
     own, other = tl.zeros(row.shape, tl.float64), tl.zeros(row.shape, tl.float64)
     for first in range(0, DIM, 16):
         d = first + tl.arange(0, 16)[None, :]
-        inside = doubted[:, None] & (d < DIM)
-        vector = tl.load(x + row[:, None] * DIM + d, inside, 0.0).to(tl.float64)
-        a = vector - tl.load(codebook + winner[:, None].to(tl.int64) * DIM + d, inside, 0.0).to(
-            tl.float64
-        )
-        b = vector - tl.load(codebook + rival[:, None].to(tl.int64) * DIM + d, inside, 0.0).to(
-            tl.float64
-        )
+        vector = _in_float64(x, row, doubted, d, DIM)
+        a = vector - _in_float64(codebook, winner, doubted, d, DIM)
+        b = vector - _in_float64(codebook, rival, doubted, d, DIM)
         own, other = own + tl.sum(a * a, 1), other + tl.sum(b * b, 1)
     return tl.where(doubted & ((other < own) | ((other == own) & (rival < winner))), rival, winner)
 
@@ -160,12 +128,8 @@ def _compare_all(vector, codebook, size, DIM: tl.constexpr, SPAN: tl.constexpr):
         word, terms = first_word + tl.arange(0, WORDS), tl.zeros([WORDS, SPAN], tl.float64)
         for first in range(0, DIM, SPAN):
             d = first + tl.arange(0, SPAN)[None, :]
-            values = tl.load(
-                codebook + word[:, None].to(tl.int64) * DIM + d,
-                (word < size)[:, None] & (d < DIM),
-                0.0,
-            )
-            error = tl.load(vector + d, d < DIM, 0.0).to(tl.float64) - values.to(tl.float64)
+            error = tl.load(vector + d, d < DIM, 0.0).to(tl.float64)
+            error -= _in_float64(codebook, word, word < size, d, DIM)
             terms += error * error
         distance = tl.sum(terms, 1)
         wins = (word < size) & (distance < least)
@@ -177,34 +141,21 @@ def _compare_all(vector, codebook, size, DIM: tl.constexpr, SPAN: tl.constexpr):
     return tl.where(tl.sum(total) < float("inf"), found, -1)
 
 
-@triton.jit(do_not_specialize=["count", "size", "padded_size", "place_mask"])
-def _rank(
-    x,
-    codebook,
-    halves,
-    measures,
-    found,
-    count,
-    size,
-    padded_size,
-    place_mask,
-    rounding,
-    DIM: tl.constexpr,
-    PADDED: tl.constexpr,
-    ROWS: tl.constexpr,
-    WORDS: tl.constexpr,
-    DEPTH: tl.constexpr,
-):
-    first_row, d = tl.program_id(0).to(tl.int64) * ROWS, tl.arange(0, DEPTH)
-    row, column = first_row + tl.arange(0, ROWS), tl.arange(0, WORDS)
-    rows = halves + (padded_size + row)[:, None] * 2 * PADDED + d[None, :]
-    factor = -2 * tl.load(measures + 2 * (padded_size + row) + 1)[:, None]
+@triton.jit
+def _three_best(
+    halves, measures, vector, padded_size, place_mask,
+    PADDED: tl.constexpr, WORDS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """The best score and its codeword, a rival's, and the best of all the other scores."""
+    ROWS: tl.constexpr = vector.shape[0]
+    d, column = tl.arange(0, DEPTH), tl.arange(0, WORDS)
+    rows = halves + vector[:, None] * 2 * PADDED + d[None, :]
+    factor = -2 * tl.load(measures + 2 * vector + 1)[:, None]
     if PADDED == DEPTH:
         high, low = tl.load(rows), tl.load(rows + PADDED)
     # Each pair of columns keeps its two least scores, so the loop never reduces across threads.
     best = tl.full([ROWS, WORDS // 2], _NO_WORD, tl.float32)
     second = tl.full([ROWS, WORDS // 2], _NO_WORD, tl.float32)
-    longest = tl.zeros([WORDS], tl.float32)
     for tile in range(padded_size // WORDS):
         word = tile * WORDS + column
         words = halves + word[None, :].to(tl.int64) * 2 * PADDED + d[:, None]
@@ -213,33 +164,45 @@ def _rank(
             sums = _add_products(sums, high, low, words, PADDED)
         else:
             for first in range(0, PADDED, DEPTH):
-                sums = _add_products(
-                    sums,
-                    tl.load(rows + first),
-                    tl.load(rows + PADDED + first),
-                    words + first,
-                    PADDED,
-                )
+                high, low = tl.load(rows + first), tl.load(rows + PADDED + first)
+                sums = _add_products(sums, high, low, words + first, PADDED)
         lengths, units = tl.load(measures + 2 * word), tl.load(measures + 2 * word + 1)
         bits = (sums * factor * units[None, :] + lengths[None, :]).to(tl.int32, bitcast=True)
-        scores = (bits & ~place_mask | (2 * tile + column % 2)[None, :]).to(
-            tl.float32, bitcast=True
-        )
-        even, odd = tl.split(tl.reshape(scores, [ROWS, WORDS // 2, 2]))
+        bits = bits & ~place_mask | (2 * tile + column % 2)[None, :]
+        even, odd = tl.split(tl.reshape(bits.to(tl.float32, bitcast=True), [ROWS, WORDS // 2, 2]))
         lower, upper = tl.minimum(even, odd), tl.maximum(even, odd)
         second = tl.minimum(tl.minimum(second, upper), tl.maximum(best, lower))
         best = tl.minimum(best, lower)
-    first_word = 0
-    while first_word < size:
-        longest = tl.maximum(
-            longest, tl.load(measures + 2 * (first_word + column), first_word + column < size, 0.0)
-        )
-        first_word += WORDS
     least, winner, best = _take_best(best, place_mask, WORDS)
     runner_up, rival, best = _take_best(best, place_mask, WORDS)
-    others = tl.min(tl.minimum(best, second), 1)
-    # A codeword that rivals the winner is within |x| + distance of the centre.
-    length, longest_word = tl.load(measures + 2 * (padded_size + row)), tl.max(longest)
+    return least, winner, runner_up, rival, tl.min(tl.minimum(best, second), 1)
+
+
+@triton.jit
+def _longest(measures, size):
+    """The largest squared length of a codeword."""
+    longest, first = tl.zeros([1024], tl.float32), 0
+    while first < size:
+        word = first + tl.arange(0, 1024)
+        longest = tl.maximum(longest, tl.load(measures + 2 * word, word < size, 0.0))
+        first += 1024
+    return tl.max(longest)
+
+
+@triton.jit(do_not_specialize=["count", "size", "padded_size", "place_mask"])
+def _rank(
+    x, codebook, halves, measures, found, count, size, padded_size, place_mask, rounding,
+    DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, WORDS: tl.constexpr,
+    DEPTH: tl.constexpr,
+):  # fmt: skip
+    first_row = tl.program_id(0).to(tl.int64) * ROWS
+    row = first_row + tl.arange(0, ROWS)
+    least, winner, runner_up, rival, others = _three_best(
+        halves, measures, padded_size + row, padded_size, place_mask, PADDED, WORDS, DEPTH
+    )
+    # A codeword that rivals the winner is within |x| + distance of the centre, which bounds the
+    # terms |c|² and 2 |x| |c| that either score's error is a share of.
+    length, longest_word = tl.load(measures + 2 * (padded_size + row)), _longest(measures, size)
     distance = tl.sqrt(tl.maximum(length + least, 0) + 8 * rounding * length)
     reach = tl.minimum(tl.sqrt(length) + distance, tl.sqrt(longest_word))
     limit = least + 2 * rounding * reach * (reach + 2 * tl.sqrt(length)) + _UNDERFLOW

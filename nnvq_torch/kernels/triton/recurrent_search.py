@@ -1,4 +1,7 @@
-"""The recurrent search as one launch: a program takes a group of rows through all their frames."""
+"""The recurrent search as one launch: a program takes a group of rows through all their frames.
+
+`P` and `N` hold the sizes of the stage search and of the network. A lane is one path of one row.
+"""
 
 import functools
 from dataclasses import dataclass
@@ -183,9 +186,8 @@ def _advance(
             is_unit = at < N.units
             is_dim = at < P.dim
             gate = gates + code.to(tl.int64) * 2 * N.units + at
-            memory = tl.load(gate, is_unit) * tl.load(parent + old_at + at, is_unit) + tl.load(
-                gate + N.units, is_unit
-            )
+            keep, drive = tl.load(gate, is_unit), tl.load(gate + N.units, is_unit)
+            memory = keep * tl.load(parent + old_at + at, is_unit) + drive
             scale = tl.load(parent + N.scale_at + at, is_dim)
             output = tl.load(parent + N.scale_at + P.dim + at, is_dim)
             output += scale * tl.load(words + code * P.dim + at, is_dim)
@@ -215,11 +217,8 @@ def _decide(history, span, first, stop, time, codes, P: tl.constexpr):
     agrees = ancestors == best
     while frame >= first:
         record = history + (frame % span * P.half + best) * P.record
-        tl.store(
-            codes + frame.to(tl.int64) * P.stages + field,
-            tl.load(record + 1 + field, field < P.stages),
-            field < P.stages,
-        )
+        found = tl.load(record + 1 + field, field < P.stages)
+        tl.store(codes + frame.to(tl.int64) * P.stages + field, found, field < P.stages)
         best = tl.load(record)
         frame -= 1
     return agrees
@@ -240,9 +239,8 @@ def _search(
         _start(own, state, last_state, first_row, rows, P, N)
         last_row, longest = rows - 1 - first_row, frames
         if lengths is not None:
-            longest = tl.max(tl.load(lengths + first_row + member, member <= last_row, 0)).to(
-                tl.int32
-            )
+            own_lengths = tl.load(lengths + first_row + member, member <= last_row, 0)
+            longest = tl.max(own_lengths).to(tl.int32)
         cost = tl.where(lane % P.paths == 0, 0.0, float("inf"))
         time = 0
         decided = 0
@@ -252,40 +250,17 @@ def _search(
             frame = z + (first_row * frames + time) * P.dim
             _hidden_layer(own, hidden, hidden_bias, P, N)
             _aim(
-                own,
-                scratch[0],
-                frame,
-                last_row,
-                frames,
-                old_at,
-                head,
-                head_bias,
-                matrices,
-                innovation,
-                emphasis,
-                P,
-                N,
-            )
+                own, scratch[0], frame, last_row, frames, old_at,
+                head, head_bias, matrices, innovation, emphasis, P, N,
+            )  # fmt: skip
             tl.store(scratch[0] + lane * P.pitch + 2 * P.dim, cost)
             tl.debug_barrier()
             chosen = history + time % (lookahead + 1) * (P.half * P.record)
             costs = extend(scratch, chosen, words, columns, P.stages, width, paths, P)
             _advance(
-                own,
-                chosen,
-                old_at,
-                new_at,
-                words,
-                gates,
-                last_state,
-                lengths,
-                frames,
-                time,
-                first_row,
-                rows,
-                P,
-                N,
-            )
+                own, chosen, old_at, new_at, words, gates,
+                last_state, lengths, frames, time, first_row, rows, P, N,
+            )  # fmt: skip
             if P.paths == 1:
                 row, stage = member[:, None], tl.arange(0, P.record)[None, :]
                 inside = (row <= last_row) & (stage < P.stages)

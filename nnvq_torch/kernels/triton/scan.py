@@ -48,15 +48,8 @@ def matrix_scan(drive: Tensor, matrix: Tensor, start: Tensor) -> Any:
     group = _SHARING_ROWS if rows >= _SHARING_ROWS * processors(drive.device) // 2 else 1
     states, tile = drive.new_empty(drive.shape), Tile.of(group, size, size, _WARPS)
     arguments = drive.contiguous(), matrix.contiguous(), *by_rows(start), states, rows, frames
-    launch(
-        _matrix_scan,
-        (ceil_div(rows, tile.rows),),
-        *arguments,
-        size,
-        tile,
-        num_warps=_WARPS,
-        num_stages=2,
-    )
+    grid = (ceil_div(rows, tile.rows),)
+    launch(_matrix_scan, grid, *arguments, size, tile, num_warps=_WARPS, num_stages=2)
     return states
 
 

@@ -136,12 +136,13 @@ def own_scratch(floats, records, keys, P: tl.constexpr):
 
 @triton.jit
 def _choose(
-    paths, before, after, costs, scratch, columns, stage, wanted,
+    paths, chosen, before, after, scratch, columns, stage, wanted,
     FIRST: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
-    """Try each codeword on `paths`; write the best's costs, and records `after` from `before`.
+    """Try each codeword, a column of `columns`, on `paths`, whose records are `before`.
 
-    The scratch's keys get their places among the scores, for `_subtract`.
+    The best get their costs in `chosen`, their records in `after`, and their places among the
+    scores in the scratch's keys.
     """
     SLOTS: tl.constexpr = P.paths if FIRST else P.width
     TILE: tl.constexpr = P.first_tile if FIRST else P.later_tile
@@ -170,7 +171,7 @@ def _choose(
         record = tl.load(before + (row * SLOTS + parent)[:, :, None] * P.record + field)
     record = tl.where(field == 1 + stage, (places % P.size)[:, :, None], record)
     tl.store(after + lane[:, :, None] * P.record + field, record)
-    tl.store(costs + lane * P.pitch, values)
+    tl.store(chosen + lane * P.pitch + 2 * P.dim + 1, values)
     tl.store(scratch[2] + lane, (row * SLOTS + parent) * P.size + places % P.size)
     tl.debug_barrier()
 
@@ -205,7 +206,7 @@ def extend(scratch, result, words, columns, stages, width, kept, P: tl.constexpr
     before, after = scratch[1], scratch[1] + P.half * P.record
     if stages == 1:
         after, width = result, kept
-    _choose(old, before, after, new + 2 * P.dim + 1, scratch, columns, 0, width, True, P)
+    _choose(old, new, before, after, scratch, columns, 0, width, True, P)
     if P.stages > 1:
         stage = 1
         while stage < stages:
@@ -213,21 +214,36 @@ def extend(scratch, result, words, columns, stages, width, kept, P: tl.constexpr
             old, new, before, after = new, old, after, before
             if stage + 1 == stages:
                 after, width = result, kept
-            stage_columns = columns + stage * P.size * P.dim
-            _choose(
-                old,
-                before,
-                after,
-                new + 2 * P.dim + 1,
-                scratch,
-                stage_columns,
-                stage,
-                width,
-                False,
-                P,
-            )
+            columns += P.size * P.dim
+            _choose(old, new, before, after, scratch, columns, stage, width, False, P)
             stage += 1
     return new + 2 * P.dim + 1
+
+
+@triton.jit
+def _take_in(own_paths, target, scale, cost, first_row, rows, paths, P: tl.constexpr):
+    """Copy a group's input to its scratch. The last row stands in for those past the end."""
+    for first_lane in range(0, P.group * P.paths, P.first_tile.rows):
+        lane = first_lane + tl.arange(0, P.first_tile.rows)[:, None]
+        row, path = tl.minimum(first_row + lane // P.paths, rows - 1), lane % P.paths
+        given, own = row * paths + tl.minimum(path, paths - 1), own_paths + lane * P.pitch
+        for first in range(0, P.dim, 64):
+            d = first + tl.arange(0, 64)[None, :]
+            tl.store(own + d, tl.load(target + given * P.dim + d, d < P.dim), d < P.dim)
+            if P.scaled:
+                tl.store(own + P.dim + d, tl.load(scale + given * P.dim + d, d < P.dim), d < P.dim)
+        tl.store(own + 2 * P.dim, tl.where(path < paths, tl.load(cost + given), float("inf")))
+    tl.debug_barrier()
+
+
+@triton.jit
+def _cost_with_no_stage(path, P: tl.constexpr):
+    cost = tl.load(path + 2 * P.dim)
+    for first in range(0, P.dim, P.span):
+        d = first + tl.arange(0, P.span)
+        target = tl.load(path + d, d < P.dim, 0.0)
+        cost += tl.sum(target * target)
+    return cost
 
 
 @triton.jit(do_not_specialize=["rows", "paths", "width", "kept"])
@@ -238,19 +254,7 @@ def _extend_rows(
     scratch = own_scratch(floats, records, keys, P)
     first_row = tl.program_id(0).to(tl.int64) * P.group
     while first_row < rows:
-        for first_lane in range(0, P.group * P.paths, P.first_tile.rows):
-            lane = first_lane + tl.arange(0, P.first_tile.rows)[:, None]
-            row, path = tl.minimum(first_row + lane // P.paths, rows - 1), lane % P.paths
-            given, own = row * paths + tl.minimum(path, paths - 1), scratch[0] + lane * P.pitch
-            for first in range(0, P.dim, 64):
-                d = first + tl.arange(0, 64)[None, :]
-                tl.store(own + d, tl.load(target + given * P.dim + d, d < P.dim), d < P.dim)
-                if P.scaled:
-                    tl.store(
-                        own + P.dim + d, tl.load(scale + given * P.dim + d, d < P.dim), d < P.dim
-                    )
-            tl.store(own + 2 * P.dim, tl.where(path < paths, tl.load(cost + given), float("inf")))
-        tl.debug_barrier()
+        _take_in(scratch[0], target, scale, cost, first_row, rows, paths, P)
         stages = tl.full([], P.stages, tl.int32)
         if depth is not None:
             stages = tl.minimum(tl.load(depth + first_row).to(tl.int32), P.stages)
@@ -261,21 +265,13 @@ def _extend_rows(
         record, total = tl.load(result + lane * P.record + field), tl.load(costs + lane * P.pitch)
         if depth is not None:  # noqa: SIM102 - only the outer test is made when compiling
             if stages <= 0:
-                d = tl.arange(0, P.span)
-                unused = tl.load(scratch[0] + 2 * P.dim)
-                for first in range(0, P.dim, P.span):
-                    left = tl.load(scratch[0] + first + d, first + d < P.dim, 0.0)
-                    unused += tl.sum(left * left)
                 record = tl.broadcast_to(tl.where(field == 0, 0, -1), record.shape)
-                total = tl.zeros_like(total) + unused
+                total = tl.zeros_like(total) + _cost_with_no_stage(scratch[0], P)
         row, rank = first_row + lane // P.width, lane % P.width
         out, inside = row * kept + rank, (row < rows) & (rank < kept)
         tl.store(out_cost + out, total, inside)
         tl.store(out_parent + out + field, record, inside & (field == 0))
-        tl.store(
-            out_codes + out * P.stages + field - 1,
-            record,
-            inside & (field > 0) & (field <= P.stages),
-        )
+        is_code = (field > 0) & (field <= P.stages)
+        tl.store(out_codes + out * P.stages + field - 1, record, inside & is_code)
         tl.debug_barrier()
         first_row += tl.num_programs(0) * P.group
