@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from nnvq_torch.quantizers.predictive import PredictiveNNVQ
     from nnvq_torch.speech.codec import SpeechCodec
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "NNVQ",

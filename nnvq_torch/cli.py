@@ -17,7 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command; returns its exit status."""
     if "torch" not in sys.modules and "OMP_WAIT_POLICY" not in os.environ:
         # Idle threads spin for milliseconds by default, which stalls a busy machine.
-        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+        os.environ.setdefault("GOMP_SPINCOUNT", "1500")
         os.environ.setdefault("KMP_BLOCKTIME", "0")
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so as to clean up
     try:
