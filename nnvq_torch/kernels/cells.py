@@ -19,10 +19,11 @@ def look_up(codebooks: Tensor, codes: Tensor) -> Tensor:
 
 @primitive(lambda codebooks, codes: codebooks.new_empty((codes.shape[0], codebooks.shape[2])))
 def sum_codewords(codebooks: Tensor, codes: Tensor) -> Tensor:
-    """`[N, stages]` codes to `[N, dim]` sums of their codewords; -1 adds nothing."""
+    """`[N, stages]` codes to `[N, dim]` sums of their codewords; one out of range adds nothing."""
     sums = codebooks.new_zeros((codes.shape[0], codebooks.shape[2]))
     for codebook, column in zip(codebooks.unbind(), codes.unbind(1), strict=True):
-        sums = sums + codebook[column.clamp(min=0)] * (column >= 0)[:, None]
+        nearest_row = column.clamp(0, len(codebook) - 1)
+        sums = sums + codebook[nearest_row] * (nearest_row == column)[:, None]
     return sums
 
 

@@ -11,7 +11,7 @@ def check_sums(form, rows, dim, size):
     x = torch.randn(rows, dim)
     codebooks = torch.randn(2, size, dim)
     codes = torch.randint(-1, size, (rows, 2))
-    assert_as_torch(form, sum_codewords, codebooks, codes)
+    assert_as_torch(form, sum_codewords, codebooks, codes * 2)  # some are past the last codeword
     sums, counts = assert_as_torch(form, cell_sums, x, codes, size)
     torch.testing.assert_close(sums[1, 0], x[codes[:, 1] == 0].sum(0), atol=1e-4, rtol=1e-4)
     assert counts[1, 0] == (codes[:, 1] == 0).sum()

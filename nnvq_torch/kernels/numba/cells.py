@@ -30,7 +30,7 @@ def _sum_codewords(codebooks: Floats, codes: Ints, sums: Floats) -> None:
         for d in range(sums.shape[1]):
             sums[row, d] = 0
         for stage in range(codes.shape[1]):
-            if codes[row, stage] >= 0:
+            if 0 <= codes[row, stage] < codebooks.shape[1]:
                 code = np.uint64(codes[row, stage])
                 for d in range(sums.shape[1]):
                     sums[row, d] += codebooks[stage, code, d]

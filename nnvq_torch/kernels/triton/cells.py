@@ -74,7 +74,8 @@ def _sum_codewords(
     total = tl.zeros([ROWS, SPAN], tl.float32)
     for stage in range(STAGES):
         code = tl.load(codes + row * stride + stage, row < count, -1)
-        total += tl.load(codebooks + (stage * size + code) * DIM + d, (code >= 0) & (d < DIM), 0.0)
+        exists = (code >= 0) & (code < size) & (d < DIM)
+        total += tl.load(codebooks + (stage * size + code) * DIM + d, exists, 0.0)
     tl.store(sums + row * DIM + d, total, (row < count) & (d < DIM))
 
 
