@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from nnvq_torch.kernels.forms import torch_kernels
     from nnvq_torch.kernels.nearest import nearest
     from nnvq_torch.metrics import code_usage, snr_db
-    from nnvq_torch.optim.annealed import AnnealedOptimizer
     from nnvq_torch.quantizers.base import Quantized, Quantizer
     from nnvq_torch.quantizers.codebook import CodebookVQ
     from nnvq_torch.quantizers.genetic_tree import BinaryTreeVQ, GeneticTreeVQ
     from nnvq_torch.quantizers.nnvq import NNVQ
     from nnvq_torch.quantizers.predictive import PredictiveNNVQ
     from nnvq_torch.speech.codec import SpeechCodec
+    from nnvq_torch.training.annealing import AnnealedOptimizer
 
 __version__ = "0.3.0"
 
@@ -69,7 +69,7 @@ _MODULES = {
     "kernels.forms": ("torch_kernels",),
     "kernels.nearest": ("nearest",),
     "metrics": ("code_usage", "snr_db"),
-    "optim.annealed": ("AnnealedOptimizer",),
+    "training.annealing": ("AnnealedOptimizer",),
     "quantizers.base": ("Quantized", "Quantizer"),
     "quantizers.codebook": ("CodebookVQ",),
     "quantizers.genetic_tree": ("BinaryTreeVQ", "GeneticTreeVQ"),

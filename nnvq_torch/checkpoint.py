@@ -17,12 +17,12 @@ from nnvq_torch.quantizers.codebook import CodebookVQ
 from nnvq_torch.quantizers.genetic_tree import BinaryTreeVQ, GeneticTreeVQ
 from nnvq_torch.quantizers.nnvq import NNVQ
 from nnvq_torch.quantizers.predictive import PredictiveNNVQ
-from nnvq_torch.quantizers.tree import TreeVQ
 from nnvq_torch.speech import shipped
 from nnvq_torch.speech.base import SpeechModel
 from nnvq_torch.speech.codec import SpeechCodec
 from nnvq_torch.speech.paper import PaperCelp
 from nnvq_torch.tensor_file import digest, read_tensors, write_tensors
+from nnvq_torch.training.tree import TreeVQ
 
 Saved = Quantizer | SpeechModel
 

@@ -63,8 +63,8 @@ def _compress(options: argparse.Namespace) -> None:
 
     model = _model(options.model or DEFAULT)
 
+    from nnvq_torch._utils.devices import choose_device
     from nnvq_torch.compression.paths import compress_file
-    from nnvq_torch.devices import choose_device
 
     # Taking the files for float32 is close enough to choose a device by.
     files = options.source.rglob("*") if options.source.is_dir() else [options.source]
@@ -78,8 +78,8 @@ def _compress(options: argparse.Namespace) -> None:
 def _decompress(options: argparse.Namespace) -> None:
     model = options.model and _model(options.model)
 
+    from nnvq_torch._utils.devices import choose_device
     from nnvq_torch.compression.paths import decompress_file
-    from nnvq_torch.devices import choose_device
 
     device = choose_device(options.device, 0)  # writing the file takes longer than decoding it
     choices = {"start": options.start, "stop": options.stop, "device": device}

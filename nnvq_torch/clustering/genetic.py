@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nnvq_torch._utils.seeding import generator
 from nnvq_torch.clustering.lloyd import lloyd
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import check_float, check_int
 from nnvq_torch.kernels.nearest import nearest, search_dtype
-from nnvq_torch.seeding import generator
 
 _CROSSOVER, _MUTATION = 0.8, 0.05
 _DB_PER_BIT, _DB_PER_CHILD = 0.1, 0.002  # what `DistortionFitness` charges

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nnvq_torch.clustering.cells import Cells
 from nnvq_torch.kernels.cells import cell_sums
-from nnvq_torch.optim.annealed import cooled
+from nnvq_torch.training.annealing import cooled
 
 _FIRST_SHARE = 1 / 16  # of the codewords start on random vectors: growing from fewer gains nothing
 _GROWTH_STEPS = 2  # Lloyd steps between splits

@@ -10,7 +10,7 @@ from nnvq_torch.entropy.bits import Cursor, number_bytes
 from nnvq_torch.entropy.columns import read_column, write_column
 from nnvq_torch.errors import DamagedError
 from nnvq_torch.quantizers.base import Quantizer
-from nnvq_torch.quantizers.tree import TreeVQ
+from nnvq_torch.training.tree import TreeVQ
 
 _BLOCK_VALUES, _BLOCK_VECTORS = 1 << 23, 1 << 20
 _PATHS_AT_ONCE = 1 << 20  # frames times beam, between reports of progress

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nnvq_torch._utils.precision import full_precision
+from nnvq_torch._utils.seeding import generator
 from nnvq_torch.errors import check_float, check_int
-from nnvq_torch.kernels.precision import full_precision
 from nnvq_torch.kernels.scan import matrix_scan_by_halving
-from nnvq_torch.seeding import generator
 
 
 def gauss_markov(vectors: int, dim: int = 4, *, a: float = 0.9, seed: int = 0) -> Tensor:

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nnvq_torch._utils.seeding import generator
 from nnvq_torch.errors import InputError
-from nnvq_torch.seeding import generator
 
 Ints = NDArray[np.int64]
 

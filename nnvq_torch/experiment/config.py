@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field
 
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.errors import InputError
-from nnvq_torch.quantizers.settings import FitSettings
+from nnvq_torch.training.settings import FitSettings
 
 _PACKAGE = Path(__file__).parents[1]
 _MAX_CONFIG_BYTES = 1 << 20

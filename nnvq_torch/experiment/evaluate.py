@@ -4,9 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from nnvq_torch._utils.devices import choose_device
 from nnvq_torch.checkpoint import load
 from nnvq_torch.data.reader import Reader
-from nnvq_torch.devices import choose_device
 from nnvq_torch.errors import InputError, check_int
 from nnvq_torch.experiment.build import load_test_data
 from nnvq_torch.experiment.config import Config, Data, load_config

@@ -13,9 +13,9 @@ from nnvq_torch.checkpoint import Saved
 from nnvq_torch.experiment.speech import decoded, spectrograms
 from nnvq_torch.files import write_whole
 from nnvq_torch.metrics import code_counts
-from nnvq_torch.quantizers.tree import TreeVQ
+from nnvq_torch.search.tree import Tree
 from nnvq_torch.speech.base import SpeechModel
-from nnvq_torch.trees.tree import Tree
+from nnvq_torch.training.tree import TreeVQ
 
 _MAX_LINES = 4  # more channels than this are drawn as an image
 _SHOWN = 300  # rows of the signal

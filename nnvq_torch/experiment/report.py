@@ -14,9 +14,9 @@ from nnvq_torch.experiment.speech import measure_speech, speech_sample, speech_t
 from nnvq_torch.quantizers.base import Quantizer
 from nnvq_torch.quantizers.codebook import CodebookVQ
 from nnvq_torch.quantizers.nnvq import NNVQ
-from nnvq_torch.quantizers.scoring import score
-from nnvq_torch.quantizers.tree import TreeVQ
 from nnvq_torch.speech.base import SpeechModel
+from nnvq_torch.training.scoring import score
+from nnvq_torch.training.tree import TreeVQ
 
 _SAMPLE_VECTORS = 2048
 _BASELINE_STEPS = 50

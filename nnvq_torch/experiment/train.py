@@ -15,9 +15,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from nnvq_torch._utils.devices import choose_device
+from nnvq_torch._utils.ranks import Ranks
 from nnvq_torch.checkpoint import Saved, save
 from nnvq_torch.data.sequences import Sequences
-from nnvq_torch.devices import choose_device
 from nnvq_torch.errors import InputError
 from nnvq_torch.experiment.build import Corpus, build_model, load_corpus
 from nnvq_torch.experiment.callbacks import ProgressBar, TensorBoard
@@ -26,10 +27,9 @@ from nnvq_torch.experiment.plots import figures, write_figures
 from nnvq_torch.experiment.report import fit_baseline, measure, picture_sample
 from nnvq_torch.experiment.run_folder import RunFolder
 from nnvq_torch.files import write_whole
-from nnvq_torch.quantizers.progress import Callback, Snapshot
-from nnvq_torch.quantizers.settings import FitSettings
-from nnvq_torch.ranks import Ranks
 from nnvq_torch.tensor_file import read_tensors, write_tensors
+from nnvq_torch.training.context import Callback, Snapshot
+from nnvq_torch.training.settings import FitSettings
 
 
 def train(config: Config, say: Callable[[str], object]) -> dict[str, Any] | None:

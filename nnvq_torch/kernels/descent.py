@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from nnvq_torch._utils.tracing import exporting
 from nnvq_torch.kernels.forms import block_elements, primitive
-from nnvq_torch.kernels.tracing import exporting
 
 FARTHEST = 1e38  # an overflowed distance must still rank before a missing child
 _SPARE = 32  # numbers after the last block, so that a kernel may load a whole register there

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from nnvq_torch.kernels.tracing import compiling, exporting
+from nnvq_torch._utils.tracing import compiling, exporting
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

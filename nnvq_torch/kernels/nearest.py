@@ -5,10 +5,10 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from nnvq_torch._utils.precision import full_precision
+from nnvq_torch._utils.tracing import compiling, exporting
 from nnvq_torch.errors import InputError
 from nnvq_torch.kernels.forms import block_elements, primitive
-from nnvq_torch.kernels.precision import full_precision
-from nnvq_torch.kernels.tracing import compiling, exporting
 
 MAX_CODEBOOK_SIZE = 1 << 24  # the Numba form counts codewords in float32
 UNDERFLOW = 1e-32  # below this, float32 scores lose their relative precision

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from nnvq_torch._utils.tracing import exporting
 from nnvq_torch.kernels.beam import Extensions, State, beam_search, flat_parents
 from nnvq_torch.kernels.decoder import memory_gates, predict
 from nnvq_torch.kernels.forms import block_elements, primitive
 from nnvq_torch.kernels.stage_search import extend_paths
-from nnvq_torch.kernels.tracing import exporting
 
 
 def _empty_result(

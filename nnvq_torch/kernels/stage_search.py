@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from nnvq_torch._utils.tracing import exporting
 from nnvq_torch.kernels.beam import Extensions, cheapest, follow
 from nnvq_torch.kernels.forms import block_elements, primitive
-from nnvq_torch.kernels.tracing import exporting
 
 
 def path_counts(

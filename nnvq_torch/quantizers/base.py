@@ -9,17 +9,18 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from nnvq_torch._utils.devices import cpu_seconds
+from nnvq_torch._utils.precision import full_precision
+from nnvq_torch._utils.ranks import Ranks
+from nnvq_torch._utils.threads import sleeping_threads
+from nnvq_torch._utils.tracing import compiling, exporting
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.sequences import Sequences
-from nnvq_torch.devices import cpu_seconds
 from nnvq_torch.errors import InputError, check_float, check_int
 from nnvq_torch.kernels.forms import choose_form
 from nnvq_torch.kernels.nearest import MAX_CODEBOOK_SIZE
-from nnvq_torch.kernels.precision import full_precision
-from nnvq_torch.kernels.threads import sleeping_threads
-from nnvq_torch.kernels.tracing import compiling, exporting
 from nnvq_torch.metrics import code_counts
-from nnvq_torch.quantizers.frames import (
+from nnvq_torch.quantizers.inputs import (
     ABSENT,
     check_codes,
     check_finite,
@@ -27,9 +28,8 @@ from nnvq_torch.quantizers.frames import (
     is_finite,
     with_stages,
 )
-from nnvq_torch.quantizers.progress import Callbacks, Checkpoints, Fitting
-from nnvq_torch.quantizers.settings import FitSettings
-from nnvq_torch.ranks import Ranks
+from nnvq_torch.training.context import Callbacks, Checkpoints, Fitting
+from nnvq_torch.training.settings import FitSettings
 
 MAX_DIM = 1 << 13
 MAX_STAGES = 256

@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nnvq_torch._utils.devices import cpu_seconds
+from nnvq_torch._utils.seeding import generator
 from nnvq_torch.clustering.cells import Cells
 from nnvq_torch.clustering.lloyd import SETTLING_PASSES
 from nnvq_torch.clustering.residual import Design, search_stages
 from nnvq_torch.data.sequences import Sequences, design_size
-from nnvq_torch.devices import cpu_seconds
 from nnvq_torch.metrics import decibels, usage_of_counts
-from nnvq_torch.quantizers.adaptive import AdaptiveQuantizer
 from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY, Decoded, Search
-from nnvq_torch.quantizers.progress import Fitting, Snapshot
-from nnvq_torch.quantizers.settings import FitSettings
-from nnvq_torch.seeding import generator
+from nnvq_torch.training.context import Fitting, Snapshot
+from nnvq_torch.training.online import AdaptiveQuantizer
+from nnvq_torch.training.settings import FitSettings
 
 _ANNEALED_STEPS = 50
 _QUICK_VECTORS = 768  # for each codeword, where no steps are asked for

@@ -3,13 +3,13 @@
 from typing import Any, Literal
 
 from nnvq_torch.clustering.genetic import Evolution, PaperFitness, distortion_fitness
+from nnvq_torch.clustering.trees.growth import Growth
+from nnvq_torch.clustering.trees.refinement import trade_for_bits
+from nnvq_torch.clustering.trees.shapes import grow_binary, grow_general
 from nnvq_torch.errors import InputError, check_float
 from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY
-from nnvq_torch.quantizers.tree import TreeVQ
-from nnvq_torch.trees.growth import Growth
-from nnvq_torch.trees.refinement import trade_for_bits
-from nnvq_torch.trees.shapes import grow_binary, grow_general
-from nnvq_torch.trees.tree import Tree
+from nnvq_torch.search.tree import Tree
+from nnvq_torch.training.tree import TreeVQ
 
 _WORK_BUDGET = 10**9  # distance terms that the genetic search may spend on one level
 _BIT_ALLOWANCE = 0.025  # extra distortion spent on a shorter Huffman code

@@ -7,28 +7,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nnvq_torch._utils.ranks import Ranks
+from nnvq_torch._utils.tracing import exporting
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import check_int
 from nnvq_torch.kernels.beam import Extensions, State, beam_search, cheapest, follow
 from nnvq_torch.kernels.decoder import soft_limit
 from nnvq_torch.kernels.forms import block_elements
 from nnvq_torch.kernels.nearest import nearest_codewords
-from nnvq_torch.kernels.tracing import exporting
+from nnvq_torch.layers.perceptron import draw_linear
 from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY, Decoded, Search, mean_error
-from nnvq_torch.quantizers.memory import draw_linear
-from nnvq_torch.quantizers.neural import (
+from nnvq_torch.training.context import Fitting
+from nnvq_torch.training.decoder import (
     MAX_HIDDEN,
     NeuralQuantizer,
     Plan,
     last_present,
     next_state,
 )
-from nnvq_torch.quantizers.progress import Fitting
-from nnvq_torch.quantizers.scoring import score
-from nnvq_torch.quantizers.settings import FitSettings
-from nnvq_torch.quantizers.streams import Batch
-from nnvq_torch.quantizers.training import Outcome, Phase
-from nnvq_torch.ranks import Ranks
+from nnvq_torch.training.loop import Outcome, Phase
+from nnvq_torch.training.sampling import Batch
+from nnvq_torch.training.scoring import score
+from nnvq_torch.training.settings import FitSettings
 
 _MAX_FEEDBACK_GAIN = 0.995
 _GREEDY = Search(beam=1, lookahead=0, stages=1)

@@ -5,21 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nnvq_torch._utils.devices import cpu_seconds
+from nnvq_torch._utils.ranks import Ranks
+from nnvq_torch._utils.tracing import exporting
 from nnvq_torch.data.sequences import Sequences
-from nnvq_torch.devices import cpu_seconds
 from nnvq_torch.errors import check_int
 from nnvq_torch.kernels.cells import look_up
 from nnvq_torch.kernels.decoder import memory_gates, predict
 from nnvq_torch.kernels.recurrent_search import recurrent_search
 from nnvq_torch.kernels.scan import advance, matrix_scan, memories
-from nnvq_torch.kernels.tracing import exporting
-from nnvq_torch.quantizers.adaptive import PREDICTOR_TURN, ROUND, tracking_rate
+from nnvq_torch.layers.perceptron import Block, draw_linear
+from nnvq_torch.layers.predictor import LinearPredictor
 from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY, Decoded, Search
-from nnvq_torch.quantizers.memory import Block, draw_linear
-from nnvq_torch.quantizers.neural import MAX_HIDDEN, NeuralQuantizer, last_present, next_state
-from nnvq_torch.quantizers.predictor import LinearPredictor
-from nnvq_torch.quantizers.settings import FitSettings
-from nnvq_torch.ranks import Ranks
+from nnvq_torch.training.decoder import MAX_HIDDEN, NeuralQuantizer, last_present, next_state
+from nnvq_torch.training.online import PREDICTOR_TURN, ROUND, tracking_rate
+from nnvq_torch.training.settings import FitSettings
 
 _STAGE_BEAM = 4  # partial sums kept between stages for each path; this needs no look-ahead
 _STEP_SAVING = 0.005  # seconds that a CPU spends on a step beside its multiply-adds

@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nnvq_torch._utils.ranks import Ranks
+from nnvq_torch._utils.seeding import generator
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.sequences import Sequences, to_array
 from nnvq_torch.errors import InputError, check_int
-from nnvq_torch.quantizers.progress import Callbacks, Checkpoints, Fitting, Snapshot, section
-from nnvq_torch.quantizers.settings import FitSettings
-from nnvq_torch.ranks import Ranks
-from nnvq_torch.seeding import generator
 from nnvq_torch.speech.augment import vary
 from nnvq_torch.speech.celp import Celp
 from nnvq_torch.speech.envelope import FRAME
 from nnvq_torch.speech.level import normalise
 from nnvq_torch.speech.spectra import RATE
+from nnvq_torch.training.context import Callbacks, Checkpoints, Fitting, Snapshot, section
+from nnvq_torch.training.settings import FitSettings
 
 SEGMENT_FRAMES = 256
 SEGMENTS_AT_ONCE = 128

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from nnvq_torch._utils.precision import full_precision
 from nnvq_torch.errors import InputError, check_float, check_int
-from nnvq_torch.kernels.precision import full_precision
 from nnvq_torch.quantizers.base import MAX_BEAM
 from nnvq_torch.quantizers.predictive import PredictiveNNVQ
-from nnvq_torch.quantizers.progress import Fitting
 from nnvq_torch.speech import envelope, lpc, spectra
 from nnvq_torch.speech.base import Part, Speech, SpeechModel
 from nnvq_torch.speech.celp import Celp, Side, in_batches
@@ -22,6 +21,7 @@ from nnvq_torch.speech.pitch import LAG_BITS, NEAR_BITS, PitchPredictor, estimat
 from nnvq_torch.speech.postfilter import PostFilter
 from nnvq_torch.speech.staged_excitation import StagedExcitation
 from nnvq_torch.speech.training import Examples, relative_error, train_loop, train_postfilter
+from nnvq_torch.training.context import Fitting
 
 CODE_BITS = 8
 _TILT = 0.3  # of the weighting, toward low frequencies: the post-filter can make up the high ones

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from nnvq_torch.kernels.scan import memories
-from nnvq_torch.quantizers.codewords import Codewords
+from nnvq_torch.layers.codebook import Codewords
 
 CUES = 5  # numbers that a codec tells the excitation about each subframe
 

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from nnvq_torch.errors import InputError, check_float, check_int
-from nnvq_torch.quantizers.progress import Fitting
 from nnvq_torch.speech import lpc, spectra
 from nnvq_torch.speech.base import SEGMENT_FRAMES, SEGMENTS_AT_ONCE, Part, Speech, SpeechModel
 from nnvq_torch.speech.celp import Celp, Side
@@ -18,6 +17,7 @@ from nnvq_torch.speech.level import amplitude, normalise
 from nnvq_torch.speech.paper_excitation import PlainExcitation, RecurrentExcitation
 from nnvq_torch.speech.pitch import PitchPredictor, estimate_lags
 from nnvq_torch.speech.training import Examples, softened_error, train_loop
+from nnvq_torch.training.context import Fitting
 
 ORDER, SUBFRAME, VECTOR = 12, 40, 20
 EXCITATIONS = ("gaussian", "trained", "nnvq")

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from nnvq_torch.kernels.decoder import gates, soft_limit
 from nnvq_torch.kernels.scan import advance
 from nnvq_torch.kernels.stage_search import extend_paths
-from nnvq_torch.quantizers.codewords import Codewords
-from nnvq_torch.quantizers.memory import Block
+from nnvq_torch.layers.codebook import Codewords
+from nnvq_torch.layers.perceptron import Block
 from nnvq_torch.speech.excitation import (
     CUES,
     Choice,

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from nnvq_torch.data.sequences import Sequences
+from nnvq_torch.layers.normalizer import Units
 from nnvq_torch.quantizers.base import masked_mean
-from nnvq_torch.quantizers.progress import Fitting
-from nnvq_torch.quantizers.streams import Batch, Streams
-from nnvq_torch.quantizers.training import Outcome, Phase, Trainer
-from nnvq_torch.quantizers.units import Units
 from nnvq_torch.speech import spectra
 from nnvq_torch.speech.base import SEGMENTS_AT_ONCE, Speech
 from nnvq_torch.speech.celp import Analysis, Celp, Side
 from nnvq_torch.speech.envelope import SUBFRAME
 from nnvq_torch.speech.postfilter import REACH, PostFilter
+from nnvq_torch.training.context import Fitting
+from nnvq_torch.training.loop import Outcome, Phase, Trainer
+from nnvq_torch.training.sampling import Batch, Streams
 
 _LOOP_ROWS, _LOOP_WINDOW, _LOOP_RATE = 128, 8, 6e-3
 _POST_ROWS, _POST_WINDOW, _POST_RATE = 24, 64, 3e-3

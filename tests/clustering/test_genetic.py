@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from nnvq_torch import genetic_clusters
+from nnvq_torch._utils.seeding import generator
 from nnvq_torch.clustering.genetic import (
     Clusterings,
     Evolution,
@@ -9,7 +10,6 @@ from nnvq_torch.clustering.genetic import (
     distortion_fitness,
     to_sets,
 )
-from nnvq_torch.seeding import generator
 
 
 def one_set(x, limit):

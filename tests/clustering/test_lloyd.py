@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from nnvq_torch import CodebookVQ, snr_db
+from nnvq_torch._utils.seeding import generator
 from nnvq_torch.clustering.cells import Cells
 from nnvq_torch.clustering.lloyd import anneal, lbg, lloyd
-from nnvq_torch.seeding import generator
 
 
 def test_lbg_reaches_the_lloyd_max_quantizer():

@@ -13,7 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from nnvq_torch.trees.tree import Tree
+from nnvq_torch.search.tree import Tree
 from tests.kernels.test_recurrent_search import arguments, random_model
 
 

@@ -2,7 +2,7 @@ import torch
 from hypothesis import strategies as st
 
 from nnvq_torch.kernels.descent import descend, unit
-from nnvq_torch.trees.tree import Tree
+from nnvq_torch.search.tree import Tree
 from tests.kernels.forms import for_each_form, in_form, in_torch
 
 

@@ -101,7 +101,7 @@ def test_long_input_is_worked_on_in_blocks(model, x, frames, monkeypatch):
     mask = torch.rand(3, 21, device=x.device) < 0.8
     codes = model.encode(x, mask)
     output = model.decode(codes)
-    monkeypatch.setattr("nnvq_torch.quantizers.neural.block_elements", lambda _: frames)
+    monkeypatch.setattr("nnvq_torch.training.decoder.block_elements", lambda _: frames)
     monkeypatch.setattr("nnvq_torch.kernels.beam._MAX_PIECES", frames)
     for module in ("stage_search", "recurrent_search", "descent"):
         monkeypatch.setattr(f"nnvq_torch.kernels.{module}.block_elements", lambda _: 1)

@@ -17,8 +17,8 @@ import torch
 from llvmlite import ir
 from numba.extending import intrinsic
 
+from nnvq_torch._utils.threads import keeping_openmp_count, sleeping_count
 from nnvq_torch.kernels.numba.compiling import kernel
-from nnvq_torch.kernels.threads import keeping_openmp_count, sleeping_count
 
 WORK_A_THREAD = 1 << 21  # multiply-adds; for less, waking a thread costs more than it saves
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64)

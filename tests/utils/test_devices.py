@@ -18,10 +18,10 @@ from nnvq_torch import (
     snr_db,
     torch_kernels,
 )
+from nnvq_torch._utils.devices import choose_device
 from nnvq_torch.data.sequences import Sequences
-from nnvq_torch.devices import choose_device
-from nnvq_torch.quantizers.settings import FitSettings
 from nnvq_torch.speech.paper import PaperCelp
+from nnvq_torch.training.settings import FitSettings
 from tests.support import DIM, KINDS, SIZE, TREE_KINDS, fitted, quick_fit, signal, voice, weights
 
 

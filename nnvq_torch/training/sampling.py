@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nnvq_torch.data.sequences import Sequences
-from nnvq_torch.quantizers.units import Units
+from nnvq_torch.layers.normalizer import Units
 
 _MEAN_VISIT = 1000  # frames that a cursor stays in one place
 _SHOCK_SHARE = 0.02  # of visits: silence, overload or a level far outside the data

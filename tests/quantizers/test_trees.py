@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nnvq_torch import BinaryTreeVQ, GeneticTreeVQ, InputError, snr_db
-from nnvq_torch.trees.shapes import _bfos, _greedy
-from nnvq_torch.trees.tree import Tree
+from nnvq_torch.clustering.trees.shapes import _bfos, _greedy
+from nnvq_torch.search.tree import Tree
 from tests.support import fitted, same, signal, weights
 
 DESIGNS = [

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from nnvq_torch.kernels.tracing import compiling, exporting
+from nnvq_torch._utils.tracing import compiling, exporting
 
 _PRODUCTS = frozenset(
     "matmul __matmul__ __rmatmul__ mm bmm addmm addmm_ baddbmm linear einsum conv1d".split()

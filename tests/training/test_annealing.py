@@ -152,7 +152,9 @@ def test_transient_noise_is_removed_after_resuming_on_another_device(device, mon
     moved = weight.detach().cpu().clone().requires_grad_()
     assert moved.std() > 0.3
     # Another device draws other numbers from the same seed.
-    monkeypatch.setattr("nnvq_torch.optim.annealed.generator", lambda *_, **__: torch.Generator())
+    monkeypatch.setattr(
+        "nnvq_torch.training.annealing.generator", lambda *_, **__: torch.Generator()
+    )
     resumed = annealed(moved)
     resumed.load_state_dict(optimizer.state_dict())
     resumed.step(), resumed.step()

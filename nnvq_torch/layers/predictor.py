@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nnvq_torch.quantizers.host import HostCopy, to_device
-from nnvq_torch.ranks import Ranks
+from nnvq_torch._utils.host import HostCopy, to_device
+from nnvq_torch._utils.ranks import Ranks
 
 # The predictor is fed quantized values. Fitting it as if they held this much noise, as a share of
 # the innovation, keeps it from amplifying the quantizer's errors.

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nnvq_torch._utils.host import may_hold
+from nnvq_torch._utils.tracing import exporting
 from nnvq_torch.data.sequences import MAX_MAGNITUDE
 from nnvq_torch.errors import InputError
-from nnvq_torch.kernels.tracing import exporting
-from nnvq_torch.quantizers.host import may_hold
 
 ABSENT = -1
 

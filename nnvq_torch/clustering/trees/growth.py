@@ -10,7 +10,7 @@ from torch import Tensor
 from nnvq_torch.clustering.cells import Cells
 from nnvq_torch.clustering.genetic import Evolution, to_sets
 from nnvq_torch.kernels.forms import block_elements
-from nnvq_torch.trees.tree import Tree
+from nnvq_torch.search.tree import Tree
 
 _SAMPLE, _SAMPLE_PER_CHILD = 128, 24  # vectors of a node that its split rule sees
 _LLOYD_VECTORS = 400  # for each child, in the Lloyd steps that follow

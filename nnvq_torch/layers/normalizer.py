@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nnvq_torch.ranks import Ranks
+from nnvq_torch._utils.ranks import Ranks
 
 _OUTLIER = 30.0  # in standard deviations: one wild value must not set the scale for many batches
 _FARTHEST = 1e12  # in units: squared distances stay finite in float32

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from nnvq_torch.kernels.threads import hosts_threads
-from nnvq_torch.ranks import Ranks
+from nnvq_torch._utils.ranks import Ranks
+from nnvq_torch._utils.threads import hosts_threads
 
 Callback = Callable[[int, dict[str, float]], object]
 Callbacks = Callback | Sequence[Callback] | None

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from nnvq_torch._utils.host import may_hold
+from nnvq_torch._utils.ranks import Ranks
 from nnvq_torch.clustering.residual import Design, search_stages
 from nnvq_torch.kernels.cells import cell_sums, look_up
 from nnvq_torch.metrics import CodeUsage, code_counts, usage_of_counts
-from nnvq_torch.quantizers.host import may_hold
-from nnvq_torch.ranks import Ranks
 
 # Both count vectors for each codeword, so that neither depends on the batch size.
 _MEMORY = 100  # how far back a codeword's running mean reaches

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from nnvq_torch._utils.seeding import generator
 from nnvq_torch.errors import InputError
-from nnvq_torch.optim.annealed import AnnealedOptimizer
-from nnvq_torch.quantizers.progress import Fitting, Snapshot, prefixed, section
-from nnvq_torch.quantizers.streams import Batch, Streams
-from nnvq_torch.seeding import generator
+from nnvq_torch.training.annealing import AnnealedOptimizer
+from nnvq_torch.training.context import Fitting, Snapshot, prefixed, section
+from nnvq_torch.training.sampling import Batch, Streams
 
 _VALIDATIONS = 10  # in each phase
 _CHECKPOINTS = 40  # in each phase, or more if that would leave over _MAX_UNSAVED steps

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nnvq_torch._utils.host import CallCount
+from nnvq_torch._utils.ranks import Ranks
+from nnvq_torch._utils.seeding import generator
 from nnvq_torch.errors import check_float, check_int
+from nnvq_torch.layers.codebook import Codewords
+from nnvq_torch.layers.normalizer import Units
 from nnvq_torch.metrics import CodeUsage
 from nnvq_torch.quantizers.base import Decoded, Quantizer, mean_error
-from nnvq_torch.quantizers.codewords import Codewords
-from nnvq_torch.quantizers.frames import ABSENT
-from nnvq_torch.quantizers.host import CallCount
-from nnvq_torch.quantizers.units import Units
-from nnvq_torch.ranks import Ranks
-from nnvq_torch.seeding import generator
+from nnvq_torch.quantizers.inputs import ABSENT
 
 MAX_CODEBOOK_ELEMENTS = 1 << 30
 SETTLED_BATCHES = 1000  # after this many, the running statistics move at their slowest

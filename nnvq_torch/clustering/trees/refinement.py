@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from nnvq_torch.clustering.shrinkage import is_scarce, shrink
+from nnvq_torch.clustering.trees.growth import Growth
 from nnvq_torch.errors import InputError
 from nnvq_torch.kernels.descent import unit
-from nnvq_torch.trees.growth import Growth
-from nnvq_torch.trees.tree import Tree
+from nnvq_torch.search.tree import Tree
 
 _COVARIANCE_VECTORS = 1 << 14
 

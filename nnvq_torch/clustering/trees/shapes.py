@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from nnvq_torch.trees.growth import Growth
-from nnvq_torch.trees.tree import MAX_CHILDREN, Tree
+from nnvq_torch.clustering.trees.growth import Growth
+from nnvq_torch.search.tree import MAX_CHILDREN, Tree
 
 FAN_OUT = 16  # what the widest SIMD registers compare at once
 _SHARE_POWER = 0.3  # leaves go with distortion / count ** this: sparse nodes need more of them

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor
 
+from nnvq_torch._utils.seeding import generator
+from nnvq_torch._utils.tracing import exporting
 from nnvq_torch.clustering.genetic import Evolution
+from nnvq_torch.clustering.trees.growth import Growth
+from nnvq_torch.clustering.trees.refinement import enforce_goal, refine
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import InputError, check_float, check_int
 from nnvq_torch.kernels.descent import unit
 from nnvq_torch.kernels.nearest import MAX_CODEBOOK_SIZE
-from nnvq_torch.kernels.tracing import exporting
 from nnvq_torch.metrics import CodeUsage, decibels, usage_of_counts
 from nnvq_torch.quantizers.base import Decoded, Quantizer, Search
-from nnvq_torch.quantizers.progress import Fitting, Snapshot
-from nnvq_torch.quantizers.settings import FitSettings
-from nnvq_torch.seeding import generator
-from nnvq_torch.trees.growth import Growth
-from nnvq_torch.trees.refinement import enforce_goal, refine
-from nnvq_torch.trees.tree import Tree
+from nnvq_torch.search.tree import Tree
+from nnvq_torch.training.context import Fitting, Snapshot
+from nnvq_torch.training.settings import FitSettings
 
 if TYPE_CHECKING:
     from nnvq_torch.entropy.huffman import HuffmanCode

@@ -8,19 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nnvq_torch._utils.ranks import Ranks
+from nnvq_torch._utils.seeding import generator
+from nnvq_torch._utils.tracing import exporting
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import check_int
 from nnvq_torch.kernels.forms import block_elements
-from nnvq_torch.kernels.tracing import exporting
-from nnvq_torch.quantizers.adaptive import AdaptiveQuantizer, draw_stages
 from nnvq_torch.quantizers.base import Decoded, Search, masked_mean
-from nnvq_torch.quantizers.progress import Fitting
-from nnvq_torch.quantizers.scoring import recovers, score
-from nnvq_torch.quantizers.settings import FitSettings
-from nnvq_torch.quantizers.streams import Batch, Streams
-from nnvq_torch.quantizers.training import Outcome, Phase, Trainer
-from nnvq_torch.ranks import Ranks
-from nnvq_torch.seeding import generator
+from nnvq_torch.training.context import Fitting
+from nnvq_torch.training.loop import Outcome, Phase, Trainer
+from nnvq_torch.training.online import AdaptiveQuantizer, draw_stages
+from nnvq_torch.training.sampling import Batch, Streams
+from nnvq_torch.training.scoring import recovers, score
+from nnvq_torch.training.settings import FitSettings
 
 MAX_HIDDEN = 1 << 13
 _VALIDATION_SHARE = 0.05

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nnvq_torch._utils.seeding import generator
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.metrics import CodeUsage, RunningError, code_counts, usage_of_counts
-from nnvq_torch.quantizers.adaptive import AdaptiveQuantizer
 from nnvq_torch.quantizers.base import Quantizer
-from nnvq_torch.seeding import generator
+from nnvq_torch.training.online import AdaptiveQuantizer
 
 _OVERLOAD_FRAMES = 32
 _RECOVERY_FRAMES = 256

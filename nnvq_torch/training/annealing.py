@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from nnvq_torch._utils.seeding import generator
 from nnvq_torch.errors import InputError, check_float, check_int
-from nnvq_torch.seeding import generator
 
 
 def cooled(temperature: float, step: int, total_steps: int) -> float:

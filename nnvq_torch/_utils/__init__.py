@@ -1,0 +1,1 @@
+"""What any torch library needs: devices, threads, ranks and seeds."""

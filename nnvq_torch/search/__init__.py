@@ -1,0 +1,1 @@
+"""Finding codes without memory: through residual stages, or down a tree."""

@@ -1,1 +1,0 @@
-"""Trees of codewords, and their design."""
