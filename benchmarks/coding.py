@@ -83,13 +83,13 @@ def peer_seconds(candidates: list[Peer], x: Tensor) -> tuple[float, float]:
 def model_rows(
     name: str, model: Quantizer, frames: Tensor, others: list[Peer]
 ) -> list[list[object]]:
-    sample = frames[:_LONGEST_STREAM].to(model.like).view(-1, _ROW, DIM)
+    sample = frames[:_LONGEST_STREAM].to(model.template).view(-1, _ROW, DIM)
     snr = snr_db(sample, model.decode(model.encode(sample)))
     adequate = [peer for peer in others if peer.snr >= min(snr - 0.2, max(p.snr for p in others))]
     candidates = [peer for peer in adequate if peer.snr < min(p.snr for p in adequate) + 2]
     table: dict[str, list[object]] = {}
     for length in _LENGTHS:
-        x = frames[:length].to(model.like)
+        x = frames[:length].to(model.template)
         batch = x.view(-1, min(length, _ROW), DIM)
         codes, data, (encoding, decoding) = (
             model.encode(batch),

@@ -97,7 +97,7 @@ def fit_row(count: int, dim: int, size: int) -> list[object]:
 def tree_row(dim: int) -> list[object]:
     train, x = correlated(700_000, dim).split([200_000, 500_000])
     tree = GeneticTreeVQ(dim, max_leaves=4096).to(DEVICE).fit(train)
-    leaves = tree.first_codebook()
+    leaves = tree.tree.codebook
     ours, full = best_seconds(lambda: tree.encode(x)), best_seconds(lambda: nearest(x, leaves))
     return [f"{len(x):,} x {dim}", *map(milliseconds, (ours, full)), ratio(full, ours)]
 

@@ -46,7 +46,7 @@ def fit_row(folder: Path, dim: int, size: int, count: int) -> list[object]:
         return CodebookVQ(dim, size).fit(train).codebooks[0]
 
     def tree() -> Tensor:
-        return GeneticTreeVQ(dim, max_leaves=size).fit(train).first_codebook()
+        return GeneticTreeVQ(dim, max_leaves=size).fit(train).tree.codebook
 
     def sklearn() -> Any:
         return KMeans(size, random_state=0).fit(train.numpy()).cluster_centers_

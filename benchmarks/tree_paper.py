@@ -15,7 +15,8 @@ from torch import Tensor
 from benchmarks import datasets
 from benchmarks.common import print_table
 from nnvq_torch import BinaryTreeVQ, GeneticTreeVQ, snr_db
-from nnvq_torch.training.tree import TreeVQ
+
+TreeVQ = GeneticTreeVQ | BinaryTreeVQ
 
 LEAVES = (22, 85, 124, 157, 257)
 SEEDS = range(3)

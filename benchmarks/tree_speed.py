@@ -33,7 +33,7 @@ def compare(train: Tensor, test: Tensor, leaves: int) -> Iterator[list[Any]]:
     dim, queries = train.shape[1], test.numpy()
     GeneticTreeVQ(dim, max_leaves=64).fit(train[:5000])  # loads the kernels
     tree = GeneticTreeVQ(dim, max_leaves=leaves)
-    design, words = seconds_for(lambda: tree.fit(train)), tree.first_codebook()
+    design, words = seconds_for(lambda: tree.fit(train)), tree.tree.codebook
     yield row("`GeneticTreeVQ`", design, lambda: tree.encode(test), words)
     for beam in (1, 4):
         yield row(f"at beam {beam}", "", functools.partial(tree.encode, test, beam=beam), words)

@@ -16,9 +16,11 @@ if TYPE_CHECKING:
     from nnvq_torch.kernels.forms import torch_kernels
     from nnvq_torch.kernels.nearest import nearest
     from nnvq_torch.metrics import code_usage, snr_db
-    from nnvq_torch.quantizers.base import Quantized, Quantizer
+    from nnvq_torch.quantizers.base import Quantizer
+    from nnvq_torch.quantizers.binary_tree import BinaryTreeVQ
+    from nnvq_torch.quantizers.calls import Quantized
     from nnvq_torch.quantizers.codebook import CodebookVQ
-    from nnvq_torch.quantizers.genetic_tree import BinaryTreeVQ, GeneticTreeVQ
+    from nnvq_torch.quantizers.genetic_tree import GeneticTreeVQ
     from nnvq_torch.quantizers.nnvq import NNVQ
     from nnvq_torch.quantizers.predictive import PredictiveNNVQ
     from nnvq_torch.speech.codec import SpeechCodec
@@ -72,7 +74,8 @@ _MODULES = {
     "training.annealing": ("AnnealedOptimizer",),
     "quantizers.base": ("Quantized", "Quantizer"),
     "quantizers.codebook": ("CodebookVQ",),
-    "quantizers.genetic_tree": ("BinaryTreeVQ", "GeneticTreeVQ"),
+    "quantizers.genetic_tree": ("GeneticTreeVQ",),
+    "quantizers.binary_tree": ("BinaryTreeVQ",),
     "quantizers.nnvq": ("NNVQ",),
     "quantizers.predictive": ("PredictiveNNVQ",),
     "speech.codec": ("SpeechCodec",),

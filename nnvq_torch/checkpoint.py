@@ -13,8 +13,9 @@ from nnvq_torch.entropy.header import FINGERPRINT_BYTES
 from nnvq_torch.errors import InputError
 from nnvq_torch.kernels.nearest import search_dtype
 from nnvq_torch.quantizers.base import Quantizer
+from nnvq_torch.quantizers.binary_tree import BinaryTreeVQ
 from nnvq_torch.quantizers.codebook import CodebookVQ
-from nnvq_torch.quantizers.genetic_tree import BinaryTreeVQ, GeneticTreeVQ
+from nnvq_torch.quantizers.genetic_tree import GeneticTreeVQ
 from nnvq_torch.quantizers.nnvq import NNVQ
 from nnvq_torch.quantizers.predictive import PredictiveNNVQ
 from nnvq_torch.speech import shipped
@@ -22,7 +23,6 @@ from nnvq_torch.speech.base import SpeechModel
 from nnvq_torch.speech.codec import SpeechCodec
 from nnvq_torch.speech.paper import PaperCelp
 from nnvq_torch.tensor_file import digest, read_tensors, write_tensors
-from nnvq_torch.training.tree import TreeVQ
 
 Saved = Quantizer | SpeechModel
 
@@ -93,7 +93,9 @@ def _build(header: dict[str, Any], tensors: dict[str, Tensor]) -> Saved:
         model = CLASSES[header["class"]](**header["arguments"])
     dtype = search_dtype(*(tensor.dtype for tensor in tensors.values()))
     model.to(dtype)
-    if isinstance(model, TreeVQ):  # its sizes come from the file, and loading checks them
+    if isinstance(
+        model, GeneticTreeVQ | BinaryTreeVQ
+    ):  # its sizes come from the file, and loading checks them
         model.load_state_dict(tensors, strict=False, assign=True)
     expected = model.state_dict()
     for name in sorted(expected.keys() | tensors.keys()):

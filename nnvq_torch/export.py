@@ -27,16 +27,25 @@ class _Step(nn.Module):
 def export_onnx(
     model: Quantizer, folder: str | PathLike[str], *, frames: int = 1
 ) -> tuple[Path, Path]:
-    """Write `encode.onnx` and `decode.onnx`, float32 steps of `frames` frames; returns their paths.
+    """Write the two streaming steps as float32 graphs, which do not check their input.
 
-    They map `x` `[batch, frames, dim]` to `codes` `[batch, frames, stages]` and those to `x_hat`.
-    Each also maps `state` to `next_state`, `[batch, model.state_size]`, where zeros start a stream.
-    The graphs do not check their input. Needs the `onnx` extra.
+    `encode.onnx` maps `x`, `[batch, frames, dim]`, to `codes`, `[batch, frames, stages]`, and
+    `decode.onnx` maps those to `x_hat`. Each also maps `state` to `next_state`,
+    `[batch, model.state_size]`, where zeros start a stream. This needs the `onnx` extra.
+
+    Args:
+        model: A trained quantizer.
+        folder: Where the files go.
+        frames: The frames in one step.
+
+    Returns:
+        The paths of the two files.
     """
     model = copy.deepcopy(model).cpu().float().eval().freeze()
-    model.prepare_export()
     x = torch.zeros(2, check_int("frames", frames, 1, 1024), model.dim, device="cpu")
+    # These also make a tree lay out its search, which a graph could not do.
     codes, state = model.encode_chunk(x)
+    model.decode_chunk(codes)
     paths = Path(folder, "encode.onnx"), Path(folder, "decode.onnx")
     steps = ("encode_chunk", x, "x", "codes"), ("decode_chunk", codes, "codes", "x_hat")
     for path, (method, example, source, result) in zip(paths, steps, strict=True):

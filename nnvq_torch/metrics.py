@@ -90,6 +90,15 @@ def usage_of_counts(counts: Tensor) -> CodeUsage:
     return CodeUsage((counts > 0).float().mean(1), torch.special.entr(shares).sum(1).exp())
 
 
+def mean_bits(counts: Tensor, code_lengths: Tensor | None) -> float:
+    """Bits a vector, of codes that occur `[stages, codebook_size]` times."""
+    if code_lengths is None:
+        bits = math.log2(counts.shape[1]) * int(counts.sum())
+    else:
+        bits = int((counts * code_lengths.to(counts.device)).sum())
+    return bits / max(1, int(counts[0].sum()))
+
+
 def code_usage(codes: Tensor, codebook_size: int) -> CodeUsage:
     """Share of codewords used, and perplexity, for each stage of `[..., stages]` codes."""
     return usage_of_counts(code_counts(codes, codebook_size))

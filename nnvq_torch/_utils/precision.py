@@ -27,6 +27,22 @@ def full_precision(device: torch.device, *, convolves: bool = False) -> Abstract
     return stack
 
 
+def keeping_float32(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """A module's conversion, but with float32 in place of half precision.
+
+    Rounded weights would decode stored codes wrongly. Only an empty tensor takes the new dtype,
+    which is how a module remembers it for its output.
+    """
+
+    def at_least_float32(tensor: Tensor) -> Tensor:
+        converted = convert(tensor)
+        if tensor.numel() and converted.dtype in (torch.float16, torch.bfloat16):
+            return tensor.to(converted.device, torch.float32)
+        return converted
+
+    return at_least_float32
+
+
 def _rounds_products(device: torch.device, convolves: bool) -> bool:
     backends: Any = torch.backends
     if device.type == "cuda":

@@ -21,14 +21,18 @@ class Ranks:
             return Ranks(dist.get_rank(), dist.get_world_size())
         return Ranks()
 
+    def own_rows(self, rows: int) -> slice:
+        """This rank's share of a batch."""
+        return slice(rows * self.rank // self.count, rows * (self.rank + 1) // self.count)
+
     def add_up(self, tensors: Iterable[Tensor]) -> None:
         """Replace each tensor with its sum over the ranks."""
         if self.count > 1:
             for tensor in tensors:
                 dist.all_reduce(tensor)
 
-    def copy_from(self, source: int, tensors: Iterable[Tensor]) -> None:
-        """Replace each tensor with the one that rank `source` holds."""
+    def copy_from(self, rank: int, tensors: Iterable[Tensor]) -> None:
+        """Replace each tensor with the one that `rank` holds."""
         if self.count > 1:
             for tensor in tensors:
-                dist.broadcast(tensor, source)
+                dist.broadcast(tensor, rank)

@@ -14,7 +14,7 @@ class Cells(NamedTuple):
     centres: Tensor  # [cells, dim]
     labels: Tensor  # [N]
     counts: Tensor  # [cells]
-    pull: Tensor  # [cells, dim], the sum of the vectors' offsets from their centre
+    offset_sums: Tensor  # [cells, dim], the sum of the vectors' offsets from their centre
     errors: Tensor  # [N], each vector's squared distance from that centre
     distortions: Tensor  # [cells], the sum of those, in float64
 
@@ -27,11 +27,11 @@ class Cells(NamedTuple):
     @property
     def distortion(self) -> float:
         """The mean squared error of an element."""
-        return float(self.distortions.sum()) / (len(self.labels) * self.pull.shape[1])
+        return float(self.distortions.sum()) / (len(self.labels) * self.offset_sums.shape[1])
 
     def centroids(self) -> Tensor:
         """Each cell's mean; an empty cell keeps its centre."""
-        return self.centres.addcdiv(self.pull, self.counts.clamp(min=1)[:, None])
+        return self.centres.addcdiv(self.offset_sums, self.counts.clamp(min=1)[:, None])
 
     def offsets(self, x: Tensor) -> Tensor:
         """Each of the vectors `x`, less its centre."""

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nnvq_torch._utils.seeding import generator
+from nnvq_torch._utils.seeding import seeded_generator
 from nnvq_torch.clustering.lloyd import lloyd
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import check_float, check_int
 from nnvq_torch.kernels.nearest import nearest, search_dtype
 
 _CROSSOVER, _MUTATION = 0.8, 0.05
-_DB_PER_BIT, _DB_PER_CHILD = 0.1, 0.002  # what `DistortionFitness` charges
+_DB_PER_BIT, _DB_PER_CHILD = 0.1, 0.002  # what `distortion_fitness` charges
 _TIE_BREAK = 1e-5  # lets one of two equal seeds take the vectors
 
 
@@ -81,13 +81,13 @@ class Evolution(NamedTuple):
     lloyd_steps: int
 
     def run(
-        self, sets: Sets, source: torch.Generator, watch: Callable[[float], None] | None = None
+        self, sets: Sets, generator: torch.Generator, watch: Callable[[float], None] | None = None
     ) -> tuple[Tensor, Tensor]:
         """The fittest centres, `[sets, clusters, dim]`, and which of them are in use.
 
         `watch` gets each generation's best fitness, averaged over the sets.
         """
-        dice = _Dice(source, sets.vectors.device)
+        dice = _Dice(generator, sets.vectors.device)
         pool = _candidates(sets, 2 * int(sets.limits.max()) + 4, dice)
         strings = _first_strings(sets.limits, self.population, pool.shape[1], dice)
         each = torch.arange(len(pool), device=pool.device)
@@ -117,10 +117,10 @@ def to_sets(
     offsets = (vectors - mean) * present[..., None]
     peak = offsets.abs().amax((1, 2), keepdim=True).clamp(min=1e-36)  # squares could overflow
     offsets /= peak
-    spread = (offsets.square() * weights).sum((1, 2), keepdim=True).sqrt().clamp(min=1e-6)
-    size = peak * spread
+    std = (offsets.square() * weights).sum((1, 2), keepdim=True).sqrt().clamp(min=1e-6)
+    size = peak * std
     sets = Sets(
-        offsets / spread, present, limits, (goal**0.5 / size.flatten()).square().clamp(max=0.9)
+        offsets / std, present, limits, (goal**0.5 / size.flatten()).square().clamp(max=0.9)
     )
     return sets, lambda centres: mean + size * centres
 
@@ -131,8 +131,23 @@ def genetic_clusters(
 ) -> tuple[Tensor, Tensor]:
     """Cluster `[N, dim]` vectors by the paper's fitness, which chooses how many clusters there are.
 
-    Returns centroids `[clusters, dim]` and labels `[N]`. A larger `weight` favours fewer clusters.
     There are at least two, unless the vectors are all the same or `max_clusters` is 1.
+
+    Args:
+        x: A tensor or array, `[N, dim]`.
+        max_clusters: At most 256.
+        seed: Decides every random choice.
+        weight: A larger one favours fewer clusters.
+        generations: Of the genetic search.
+
+    Returns:
+        The centroids, `[clusters, dim]`, and each vector's cluster, `[N]`.
+
+    Example:
+        >>> blobs = torch.eye(3).repeat(50, 1) + 0.02 * torch.randn(150, 3)
+        >>> centroids, labels = genetic_clusters(blobs)
+        >>> len(centroids)
+        3
     """
     x = torch.as_tensor(x)
     check_int("the number of dimensions of x", x.ndim, 2, 2)
@@ -140,15 +155,14 @@ def genetic_clusters(
     limit = check_int("max_clusters", max_clusters, 1, 256)
     fitness = PaperFitness(check_float("weight", weight))
     evolution = Evolution(fitness, 32, check_int("generations", generations, 0), lloyd_steps=8)
-    source, x = generator(check_int("seed", seed, 0)), x.to(search_dtype(x.dtype))
-    sample = x[
-        torch.randperm(len(x), generator=source, device="cpu")[: max(512, 16 * limit)].to(x.device)
-    ][None]
+    generator, x = seeded_generator(check_int("seed", seed, 0)), x.to(search_dtype(x.dtype))
+    order = torch.randperm(len(x), generator=generator, device="cpu")
+    sample = x[order[: max(512, 16 * limit)].to(x.device)][None]
     present = sample.new_ones(sample.shape[:2], dtype=torch.bool)
-    sets, restore = to_sets(sample, present, present.new_full((1,), limit, dtype=torch.int64))
+    sets, denormalize = to_sets(sample, present, present.new_full((1,), limit, dtype=torch.int64))
     with torch.autocast(x.device.type, enabled=False):
-        centres, used = evolution.run(sets, source)
-        centroids = lloyd(x, restore(centres)[used], 50)
+        centres, used = evolution.run(sets, generator)
+        centroids = lloyd(x, denormalize(centres)[used], 50)
     found, labels = nearest(x, centroids).unique(return_inverse=True)
     return centroids[found], labels
 
@@ -156,11 +170,11 @@ def genetic_clusters(
 class _Dice(NamedTuple):
     """Draws on the CPU, so that a seed means the same on every device."""
 
-    source: torch.Generator
+    generator: torch.Generator
     device: torch.device
 
     def __call__(self, *shape: int) -> Tensor:
-        return torch.rand(shape, generator=self.source, device="cpu").to(self.device)
+        return torch.rand(shape, generator=self.generator, device="cpu").to(self.device)
 
 
 def _draw(odds: Tensor, chances: Tensor) -> Tensor:

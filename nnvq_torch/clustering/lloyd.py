@@ -1,4 +1,4 @@
-"""The LBG algorithm: Lloyd steps on a codebook that grows by splitting, and its annealed form."""
+"""The LBG algorithm: Lloyd steps on a codebook that grows by splitting."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,6 @@ from torch import Tensor
 
 from nnvq_torch.clustering.cells import Cells
 from nnvq_torch.kernels.cells import cell_sums
-from nnvq_torch.training.annealing import cooled
 
 _FIRST_SHARE = 1 / 16  # of the codewords start on random vectors: growing from fewer gains nothing
 _GROWTH_STEPS = 2  # Lloyd steps between splits
@@ -73,7 +72,7 @@ def settle(x: Tensor, codebook: Tensor) -> Tensor:
     for step in range(steps):
         cells = Cells.of(batches[step % len(batches)], codebook)
         rate = _FIRST_RATE * (1 - step / steps) ** 1.5
-        codebook = codebook.addcdiv(cells.pull, cells.counts[:, None] + _INERTIA, value=rate)
+        codebook = codebook.addcdiv(cells.offset_sums, cells.counts[:, None] + _INERTIA, value=rate)
     return codebook
 
 
@@ -88,41 +87,13 @@ def lloyd(x: Tensor, codebook: Tensor, steps: int, watch: Watch | None = None) -
         codebook, distortion = centroids(x, cells), cells.distortion
         if watch and step < steps:
             watch(cells, 0.0)
-        settled = distortion >= before * (1 - _TOLERANCE)
-        if (
-            distortion == 0
-            or (settled and step >= steps)
-            or ((settled or step + 1 >= steps) and cells.counts.all())
-        ):
+        converged = distortion >= before * (1 - _TOLERANCE)
+        is_done = converged or step + 1 >= steps
+        cannot_refill = converged and step >= steps
+        if distortion == 0 or cannot_refill or (is_done and cells.counts.all()):
             break
         before = distortion
     return codebook
-
-
-def anneal(
-    x: Tensor,
-    codebook: Tensor,
-    generator: torch.Generator,
-    *,
-    steps: int,
-    temperature: float,
-    watch: Watch | None = None,
-) -> Tensor:
-    """Lloyd steps with noise on the codewords, T_0 being `temperature` times their distortion.
-
-    Returns `codebook` itself if annealing does not improve on it.
-    """
-    start = Cells.of(x, codebook).distortion
-    annealed = codebook
-    for step in range(steps):
-        variance = cooled(temperature * start, step, steps)
-        noise = torch.randn(codebook.shape, generator=generator, device="cpu").to(codebook)
-        cells = Cells.of(x, annealed + variance**0.5 * noise)
-        annealed = centroids(x, cells)
-        if watch:
-            watch(cells, variance)
-    annealed = lloyd(x, annealed, steps)
-    return annealed if Cells.of(x, annealed).distortion < start else codebook
 
 
 def _split(x: Tensor, cells: Cells, count: int, generator: torch.Generator) -> Tensor:
@@ -131,6 +102,6 @@ def _split(x: Tensor, cells: Cells, count: int, generator: torch.Generator) -> T
     along = offsets @ torch.randn(x.shape[1], generator=generator, device="cpu").to(x)
     axes = cell_sums(offsets.mul_(along[:, None]), cells.labels[:, None], len(centres))[0][0]
     chosen = cells.distortions.topk(count).indices
-    spread = (cells.distortions / cells.counts.clamp(min=1) / (4 * x.shape[1])).sqrt().to(x)
-    nudge = (torch.nn.functional.normalize(axes, eps=1e-30) * spread[:, None])[chosen]
+    half_std = (cells.distortions / cells.counts.clamp(min=1) / (4 * x.shape[1])).sqrt().to(x)
+    nudge = (torch.nn.functional.normalize(axes, eps=1e-30) * half_std[:, None])[chosen]
     return torch.cat([centres.index_add(0, chosen, nudge), centres[chosen] - nudge])

@@ -1,15 +1,15 @@
-"""Design and search of residual codebooks, in which each stage codes what the others leave."""
+"""The design of residual codebooks, in which each stage codes what the others leave."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from nnvq_torch.clustering.annealing import anneal
 from nnvq_torch.clustering.cells import Cells
-from nnvq_torch.clustering.lloyd import Watch, anneal, centroids, growth, lbg
+from nnvq_torch.clustering.lloyd import Watch, centroids, growth, lbg
 from nnvq_torch.clustering.shrinkage import AMPLE, is_scarce, shrink
-from nnvq_torch.kernels.nearest import nearest_codewords
-from nnvq_torch.kernels.stage_search import extend_paths
+from nnvq_torch.search.stages import search_stages
 
 _EXACT = 1e-12  # a distortion, for data of unit variance, that is only rounding
 _SHRINK_STEPS = 12
@@ -57,15 +57,3 @@ class Design(NamedTuple):
         for codebook, column in zip(codebooks, codes.unbind(-1), strict=True):
             left -= codebook[column]
         return left[:, 0] if left[:, 0].square().mean() < _EXACT else left.flatten(0, 1)
-
-
-def search_stages(x: Tensor, codebooks: Tensor, beam: int, kept: int = 1) -> Tensor:
-    """The `kept` best code combinations, `[N, kept, stages]`, for `[N, dim]` vectors."""
-    if kept == 1 and (beam == 1 or len(codebooks) == 1):
-        codes = [nearest_codewords(x, codebooks[0])]
-        for stage in range(1, len(codebooks)):
-            x = x - codebooks[stage - 1][codes[-1]]
-            codes.append(nearest_codewords(x, codebooks[stage]))
-        return (torch.stack(codes, -1) if len(codes) > 1 else codes[0][:, None])[:, None]
-    costs = x.new_zeros((x.shape[0], 1))
-    return extend_paths(x[:, None], None, costs, codebooks, beam, kept, None)[2]

@@ -90,7 +90,7 @@ class Content:
             cursor, rows = Cursor(payload), span(tile)
             kept = _read_kept(cursor, tile, len(header.kept_columns))[:, rows]
             shape = tile.sequences, tile.rows, len(header.coded_columns)
-            values = self._coder.decode(cursor, shape, rows).to("cpu", self.model.like.dtype)
+            values = self._coder.decode(cursor, shape, rows).to("cpu", self.model.template.dtype)
             if tail is not None and tail.numel():
                 shared = values[:, : tail.shape[1], 0]
                 shared.copy_(cross_fade(tail[..., 0], shared, rows.start, header.overlap))

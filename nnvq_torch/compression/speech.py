@@ -8,7 +8,7 @@ from nnvq_torch.compression.coder import Progress, cross_fade
 from nnvq_torch.compression.segments import Segments
 from nnvq_torch.entropy.bits import Cursor, Ints, pack
 from nnvq_torch.errors import DamagedError, check_int
-from nnvq_torch.quantizers.base import MAX_BEAM
+from nnvq_torch.search.settings import MAX_BEAM
 from nnvq_torch.speech.base import SEGMENT_FRAMES, SEGMENTS_AT_ONCE
 from nnvq_torch.speech.codec import CODE_BITS, SpeechCodec, SpeechCodes
 from nnvq_torch.speech.envelope import FRAME
@@ -39,7 +39,7 @@ class SpeechCoder:
         model, segments = self._model, _segments(x.shape[1])
         bits = max(x.shape[1], _SHORTEST_BUDGET) * model.bit_rate // RATE
         bits -= min(_CONTAINER_BITS, int(_MAX_CONTAINER_SHARE * bits))
-        x = x[0, :, 0].to(model.like)
+        x = x[0, :, 0].to(model.template)
         size = (segments.count * segments.step + segments.warm_up) * FRAME
         x = torch.cat(
             [x, x[-FRAME:].mean().expand(size - len(x))]
@@ -63,7 +63,7 @@ class SpeechCoder:
         step, overlap = segments.step * FRAME, segments.warm_up * FRAME
         first = max(0, rows.start - overlap) // step
         wanted = slice(first, (rows.stop - 1) // step + 1)
-        parts = (part[wanted].to(self._model.like.device) for part in self._read(cursor, segments))
+        parts = (part[wanted].to(self._model.template.device) for part in self._read(cursor, segments))
         output = self._model.decode(SpeechCodes(*parts))
         if overlap:
             output[1:, :overlap] = cross_fade(output[:-1, step:], output[1:, :overlap], 0, overlap)

@@ -44,4 +44,4 @@ def decompress(
         content = Content(model, ContainerReader(io.BytesIO(data)), start, stop)
         parts = [rows.numbers(content.header) for rows in content.rows()]
     joined = parts[0] if len(parts) == 1 else np.concatenate(parts or [np.empty(0, np.float32)])
-    return torch.from_numpy(joined).reshape(content.shape).to(content.model.like.device)
+    return torch.from_numpy(joined).reshape(content.shape).to(content.model.template.device)

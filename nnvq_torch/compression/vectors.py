@@ -10,7 +10,6 @@ from nnvq_torch.entropy.bits import Cursor, number_bytes
 from nnvq_torch.entropy.columns import read_column, write_column
 from nnvq_torch.errors import DamagedError
 from nnvq_torch.quantizers.base import Quantizer
-from nnvq_torch.training.tree import TreeVQ
 
 _BLOCK_VALUES, _BLOCK_VECTORS = 1 << 23, 1 << 20
 _PATHS_AT_ONCE = 1 << 20  # frames times beam, between reports of progress
@@ -24,7 +23,7 @@ class VectorCoder:
 
     def __init__(self, model: Quantizer, beam: int | None) -> None:
         self._model, self._beam = model, model.search_settings(beam).beam
-        self._code = model.huffman_code() if isinstance(model, TreeVQ) else None
+        self._code = model.huffman_code()
 
     def block_rows(self, sequences: int, columns: int, width: int) -> int:
         group = self._model.dim // columns
@@ -34,7 +33,7 @@ class VectorCoder:
     def encode(self, x: Tensor, progress: Progress) -> bytes:
         model = self._model
         frames = -(-x.shape[1:].numel() // model.dim)
-        x = padded(x.to(model.like), frames * model.dim // x.shape[2]).reshape(
+        x = padded(x.to(model.template), frames * model.dim // x.shape[2]).reshape(
             -1, frames, model.dim
         )
         segments = plan_segments(model, x)
@@ -66,7 +65,7 @@ class VectorCoder:
         codes = torch.from_numpy(np.stack(found, -1)).reshape(sequences, -1, model.stages)
         codes = padded(codes, segments.count * segments.length).unflatten(1, (segments.count, -1))
         wanted = segments.covering(rows.start // group, -(-rows.stop // group))
-        output = segments.join(model.decode(codes[:, wanted].to(model.like.device)))
+        output = segments.join(model.decode(codes[:, wanted].to(model.template.device)))
         skipped = wanted.start * step * group
         return output.reshape(sequences, -1, columns)[:, rows.start - skipped : rows.stop - skipped]
 

@@ -40,7 +40,7 @@ def write_compressed(
             if progress:
                 progress(before + share * (after - before))
 
-        dtype = np.float64 if model.like.dtype == torch.float64 else np.float32
+        dtype = np.float64 if model.template.dtype == torch.float64 else np.float32
         x = torch.from_numpy(np.require(values, dtype, ["C", "W", "E"]))
         payload, done = coder.encode(x, report), share_done
         if progress:

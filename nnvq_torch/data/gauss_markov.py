@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nnvq_torch._utils.precision import full_precision
-from nnvq_torch._utils.seeding import generator
+from nnvq_torch._utils.seeding import seeded_generator
 from nnvq_torch.errors import check_float, check_int
 from nnvq_torch.kernels.scan import matrix_scan_by_halving
 
@@ -16,7 +16,7 @@ def gauss_markov(vectors: int, dim: int = 4, *, a: float = 0.9, seed: int = 0) -
     """`[vectors, dim]` consecutive samples of x' = a x + unit Gaussian noise, stationary."""
     samples = check_int("vectors", vectors) * check_int("dim", dim)
     a = check_float("a", a, -0.9999, 0.9999)
-    source = generator(check_int("seed", seed, 0))
+    source = seeded_generator(check_int("seed", seed, 0))
     noise = torch.randn(1, samples + 1, 1, generator=source, device="cpu")
     start = noise[:, 0] / math.sqrt(1 - a * a)
     with full_precision(noise.device):

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nnvq_torch._utils.seeding import generator
+from nnvq_torch._utils.seeding import seeded_generator
 from nnvq_torch.errors import InputError
 
 Ints = NDArray[np.int64]
@@ -168,7 +168,7 @@ class Sequences:
     def sample(self, count: int, rng: np.random.Generator, like: Tensor) -> Tensor:
         """At most `count` of the vectors, `[N, dim]`, in random order."""
         if len(self) == 1 and isinstance(rows := self.sources[0], Tensor):
-            shuffler = generator(int(rng.integers(1 << 62)), device=rows.device)
+            shuffler = seeded_generator(int(rng.integers(1 << 62)), device=rows.device)
             order = torch.randperm(self.total, generator=shuffler, device=rows.device)
             return rows[int(self.starts[0]) :][order[:count]].to(like)
         which, offsets = self.locate(rng.choice(self.total, min(count, self.total), replace=False))

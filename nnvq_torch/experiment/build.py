@@ -12,8 +12,9 @@ from nnvq_torch.data.reader import Reader
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import InputError
 from nnvq_torch.experiment.config import Config, Model
+from nnvq_torch.quantizers.binary_tree import BinaryTreeVQ
 from nnvq_torch.quantizers.codebook import CodebookVQ
-from nnvq_torch.quantizers.genetic_tree import BinaryTreeVQ, GeneticTreeVQ
+from nnvq_torch.quantizers.genetic_tree import GeneticTreeVQ
 from nnvq_torch.quantizers.nnvq import NNVQ
 from nnvq_torch.quantizers.predictive import PredictiveNNVQ
 from nnvq_torch.speech.base import SpeechModel

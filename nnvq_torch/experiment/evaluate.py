@@ -13,7 +13,8 @@ from nnvq_torch.experiment.config import Config, Data, load_config
 from nnvq_torch.experiment.plots import figures, write_figures
 from nnvq_torch.experiment.report import fit_baseline, measure, picture_sample
 from nnvq_torch.experiment.run_folder import RunFolder
-from nnvq_torch.quantizers.base import MAX_BEAM, Quantizer
+from nnvq_torch.quantizers.base import Quantizer
+from nnvq_torch.search.settings import MAX_BEAM
 from nnvq_torch.speech import shipped
 from nnvq_torch.speech.paper import PaperCelp
 

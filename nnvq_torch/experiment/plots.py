@@ -15,7 +15,6 @@ from nnvq_torch.files import write_whole
 from nnvq_torch.metrics import code_counts
 from nnvq_torch.search.tree import Tree
 from nnvq_torch.speech.base import SpeechModel
-from nnvq_torch.training.tree import TreeVQ
 
 _MAX_LINES = 4  # more channels than this are drawn as an image
 _SHOWN = 300  # rows of the signal
@@ -26,15 +25,21 @@ def figures(model: Saved, sample: Tensor) -> dict[str, Figure]:
     """Reconstruction, codebook and usage pictures for a `[T, dim]` sample; or spectrograms."""
     if isinstance(model, SpeechModel):
         return {"spectrograms": spectrograms(sample, decoded(model, [sample])[0][0])}
-    codes = model.encode(sample.to(model.like))
+    codes = model.encode(sample.to(model.template))
     channels = (
         model.dim // model.framing.group if model.dim % model.framing.group == 0 else model.dim
     )
     x, x_hat = (part.float().cpu().reshape(-1, channels) for part in (sample, model.decode(codes)))
-    pictures = {"tree": _tree(model)} if isinstance(model, TreeVQ) else {}
+    pictures = {"tree": _tree(model)} if model.code_lengths is not None else {}
     return pictures | {
         "reconstruction": _reconstruction(x, x_hat),
-        "codebook": _codebook(model.first_codebook().float().cpu()),
+        "codebook": _codebook(
+            model.decode(torch.arange(model.codebook_size, device=codes.device)[:, None, None])[
+                :, 0
+            ]
+            .float()
+            .cpu()
+        ),
         "usage": _usage(code_counts(codes, model.codebook_size).cpu()),
     }
 
@@ -86,7 +91,7 @@ def _codebook(words: Tensor) -> Figure:
     return figure
 
 
-def _tree(model: TreeVQ) -> Figure:
+def _tree(model: Any) -> Figure:
     """Each node above the middle of its leaves, which are coloured by their code's length."""
     tree = Tree(model.centres.cpu(), model.parents.cpu(), model.penalties.cpu())
     widths = tree.totals((tree.child_counts == 0).double())

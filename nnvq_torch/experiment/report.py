@@ -16,7 +16,6 @@ from nnvq_torch.quantizers.codebook import CodebookVQ
 from nnvq_torch.quantizers.nnvq import NNVQ
 from nnvq_torch.speech.base import SpeechModel
 from nnvq_torch.training.scoring import score
-from nnvq_torch.training.tree import TreeVQ
 
 _SAMPLE_VECTORS = 2048
 _BASELINE_STEPS = 50
@@ -33,7 +32,7 @@ def fit_baseline(model: Saved, train: Sequences, seed: int) -> CodebookVQ | None
         return None
     baseline = CodebookVQ(model.dim, model.codebook_size, stages=model.stages)
     baseline.framing = model.framing
-    return baseline.to(model.like.device).fit(train, seed, steps=_BASELINE_STEPS)
+    return baseline.to(model.template.device).fit(train, seed, steps=_BASELINE_STEPS)
 
 
 def picture_sample(data: Sequences, model: Saved) -> Tensor:
@@ -42,7 +41,7 @@ def picture_sample(data: Sequences, model: Saved) -> Tensor:
         return speech_sample(data)
     pieces = data.select(np.argsort(-data.lengths, kind="stable")[:_SAMPLE_VECTORS])
     pieces = pieces.parts(np.arange(len(pieces)), np.zeros(len(pieces), np.int64), _SAMPLE_VECTORS)
-    x, mask = pieces.select(np.cumsum(pieces.lengths) <= _SAMPLE_VECTORS).padded(model.like)
+    x, mask = pieces.select(np.cumsum(pieces.lengths) <= _SAMPLE_VECTORS).padded(model.template)
     return x[mask]
 
 
@@ -109,7 +108,9 @@ def _figures(model: Quantizer, test: Sequences) -> dict[str, Any]:
         "bits_per_vector": bits,
         "codebook_size": model.codebook_size,
         "mse": mse,
-        "beam": beam if model.state_size or model.stages > 1 or isinstance(model, TreeVQ) else 1,
+        "beam": beam
+        if model.state_size or model.stages > 1 or model.code_lengths is not None
+        else 1,
         "lookahead": lookahead,
         "code_usage": float(usage.used.mean()),
         "perplexity": float(usage.perplexity.mean()),

@@ -42,7 +42,7 @@ def measure_speech(model: SpeechModel, test: Sequences) -> dict[str, Any]:
     if isinstance(model, PaperCelp):
         gaussian = PaperCelp(model.codebook_size, excitation="gaussian", weighting=model.weighting)
         gaussian.celp.draw_weights(torch.Generator().manual_seed(0))
-        metrics["baseline"] = _figures(gaussian.to(model.like), recordings)
+        metrics["baseline"] = _figures(gaussian.to(model.template), recordings)
     return metrics
 
 

@@ -29,7 +29,6 @@ from nnvq_torch.experiment.run_folder import RunFolder
 from nnvq_torch.files import write_whole
 from nnvq_torch.tensor_file import read_tensors, write_tensors
 from nnvq_torch.training.context import Callback, Snapshot
-from nnvq_torch.training.settings import FitSettings
 
 
 def train(config: Config, say: Callable[[str], object]) -> dict[str, Any] | None:
@@ -43,7 +42,7 @@ def train(config: Config, say: Callable[[str], object]) -> dict[str, Any] | None
     corpus = load_corpus(config)
     model = build_model(config.model, corpus.train.dim)
     model.framing = corpus.framing
-    settings = FitSettings.of(config.train.given(), model.fit_options)
+    settings = config.train.check_options(model.fit_options)
     device = choose_device(config.device, model.gpu_saving_to_fit(corpus.train, settings))
     model.to(device)
     checkpoints = _CheckpointFile(folder.checkpoint, _fingerprint(corpus.train))

@@ -60,15 +60,15 @@ def add_up_cells(
     Returns each cell's count and the sum of its vectors' offsets from its centre; each vector's
     squared distance from that centre; and each cell's sum of those, in float64.
     """
-    pull, errors = torch.zeros_like(centres), x.new_empty(len(x))
+    offset_sums, errors = torch.zeros_like(centres), x.new_empty(len(x))
     step = max(len(centres), 2 * block_elements(x.device) // x.shape[1])  # never a whole copy
     for start in range(0, len(x), step):
         span = slice(start, start + step)
         offsets = x[span] - centres[labels[span]]
-        pull += _add_by_label(offsets, labels[span], len(centres))
+        offset_sums += _add_by_label(offsets, labels[span], len(centres))
         errors[span] = offsets.square().sum(1)
     distortions = _add_by_label(errors.double(), labels, len(centres))
-    return torch.bincount(labels, minlength=len(centres)), pull, errors, distortions
+    return torch.bincount(labels, minlength=len(centres)), offset_sums, errors, distortions
 
 
 class _LookUp(torch.autograd.Function):

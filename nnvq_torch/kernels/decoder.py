@@ -7,7 +7,7 @@ from torch import Tensor
 
 MEMORY_RANGE = 3.0
 OUTPUT_RANGE = 4.0  # of the shift, and of the log of the scale
-MAX_KEEP = 0.999
+MAX_DECAY = 0.999
 
 
 def soft_limit(values: Tensor, limit: float = 1.0) -> Tensor:
@@ -35,11 +35,11 @@ def predict(memory: Tensor, head: Sequence[Tensor], innovation: Tensor) -> tuple
 
 
 def gates(cell_output: Tensor) -> Tensor:
-    """`[..., 2 * size]` to the `keep` and `drive` of h' = keep * h + drive, `[..., 2, size]`."""
-    keep, value = cell_output.chunk(2, -1)
+    """`[..., 2 * size]` to the `decay` and `drive` of h' = decay * h + drive, `[..., 2, size]`."""
+    decay, value = cell_output.chunk(2, -1)
     # Gates of either sign keep different paths apart, which is what a wide beam needs.
-    keep = MAX_KEEP * soft_limit(keep)
-    return torch.stack([keep, (1 - keep * keep).sqrt() * value], -2)
+    decay = MAX_DECAY * soft_limit(decay)
+    return torch.stack([decay, (1 - decay * decay).sqrt() * value], -2)
 
 
 def memory_gates(words: Tensor, cell: Sequence[Tensor]) -> Tensor:

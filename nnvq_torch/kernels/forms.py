@@ -6,17 +6,19 @@ import importlib.util
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
+from nnvq_torch._utils.threads import sleeping_threads
 from nnvq_torch._utils.tracing import compiling, exporting
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OLDEST_GPU = (8, 0)  # Ampere, the oldest that Triton supports
+_SMALL_STEP = 1 << 28  # multiply-adds
 _library = torch.library.Library("nnvq", "DEF")
 _torch_only = os.environ.get("NNVQ_KERNELS", "").lower() == "torch"
 _broken: set[str] = set()
@@ -31,6 +33,15 @@ def torch_kernels() -> Iterator[None]:
     """Within this block, use plain torch in place of the Numba and Triton kernels.
 
     The environment variable `NNVQ_KERNELS=torch` does the same for a whole process.
+
+    Returns:
+        A context manager.
+
+    Example:
+        >>> from nnvq_torch import nearest
+        >>> with torch_kernels():
+        ...     nearest(torch.tensor([[0.9]]), torch.tensor([[0.0], [1.0]]))
+        tensor([1])
     """
     global _torch_only
     before, _torch_only = _torch_only, True
@@ -100,6 +111,15 @@ def primitive(empty_result: Callable[..., Any]) -> Callable[[Function], Function
         return cast(Function, call)
 
     return register
+
+
+def small_steps(x: Tensor, multiply_adds: int = 0) -> AbstractContextManager[None]:
+    """`sleeping_threads`, for a loop on tensors like `x` whose heavy work is in the kernels.
+
+    Nothing changes if a step leaves torch so many `multiply_adds` that it gains from threads.
+    """
+    is_small = choose_form(x) != "torch" and multiply_adds <= _SMALL_STEP
+    return sleeping_threads() if is_small else nullcontext()
 
 
 def block_elements(device: torch.device) -> int:

@@ -17,8 +17,18 @@ UNDERFLOW = 1e-32  # below this, float32 scores lose their relative precision
 def nearest(x: Tensor, codebook: Tensor) -> Tensor:
     """Index of the codeword nearest to each vector; the lowest index wins a tie.
 
-    `x` is `[..., dim]`, `codebook` is `[codebook_size, dim]`, the result is int64 `[...]`.
     Close calls are settled in float64, so the answer holds at any offset and under autocast.
+
+    Args:
+        x: `[..., dim]`.
+        codebook: `[codebook_size, dim]`.
+
+    Returns:
+        int64 `[...]`.
+
+    Example:
+        >>> nearest(torch.tensor([[0.1, 0.0], [0.8, 1.0]]), torch.tensor([[0.0, 0.0], [1.0, 1.0]]))
+        tensor([0, 1])
     """
     if not (isinstance(x, Tensor) and isinstance(codebook, Tensor)):
         x, codebook = torch.as_tensor(x), torch.as_tensor(codebook)
@@ -55,7 +65,7 @@ def nearest_codewords(x: Tensor, codebook: Tensor) -> Tensor:
             best, winner = scores.min(1)
             gap = scores.scatter_(1, winner[:, None], torch.inf).amin(1) - best
             indices[start : start + step] = winner
-            size = 5 * block.square().sum(1) + best
+            size = 5 * block.square().sum(1) + best  # 4|a|² + d², as best = d² - |a|²
             fits = size < torch.finfo(x.dtype).max / 256  # or a rival's terms may have overflowed
             certain[start : start + step] = fits & (gap > rounding_share(x) * size + UNDERFLOW)
     close_calls = (~certain).nonzero()[:, 0]
@@ -66,11 +76,23 @@ def nearest_codewords(x: Tensor, codebook: Tensor) -> Tensor:
 
 
 def rounding_share(x: Tensor) -> float:
-    """Bound on the rounding in a gap between two scores, as a share of 4|x|² + distance².
+    """A bound on the rounding error in a gap between two scores, as a share of 4|a|² + d².
 
-    A rival to the winner lies within |x| + distance of the centre, which bounds both its terms.
+    Here a and w are a vector and a codeword less the codebook's centre, u is the unit roundoff, and
+    d is the winner's distance. A score is |w|² - 2 a · w, which is its squared distance less |a|².
+
+    1. Centring and multiplying put 3 roundings on each term. Adding up |w|² takes `dim` more, and
+       so does the running sum that starts from it, in any order. To first order in u, a score is
+       therefore off by at most 2 (dim + 3) u |w| (|w| + |a|).
+    2. Only a codeword within d of the vector can be the true winner, so |w| <= |a| + d for it and
+       for the winner. Then |w| (|w| + |a|) <= 2|a|² + 3|a|d + d² <= 1.55 (4|a|² + d²).
+    3. Their gap is off by at most the sum of both errors: 6.2 (dim + 3) u (4|a|² + d²).
+
+    The rest of 6.5 covers the higher orders. If the runner-up's score is further off than this from
+    the best, the winner is the true one. Otherwise the call is settled in float64.
     """
-    return 2 * (x.shape[-1] + 4) * (2.0**-23 if x.itemsize == 4 else 2.0**-52)
+    unit_roundoff = 2.0**-24 if x.itemsize == 4 else 2.0**-53
+    return 6.5 * (x.shape[-1] + 3) * unit_roundoff
 
 
 def search_dtype(*dtypes: torch.dtype) -> torch.dtype:

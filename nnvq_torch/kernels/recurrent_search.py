@@ -66,13 +66,13 @@ def recurrent_search(
 
         parents = flat_parents(best.parent, cost.shape[1])
         words = codebooks[stage_numbers, best.codes.flatten(0, 1)]
-        keep, drive = memory_gates(words[:, 0], cell).unbind(1)
+        decay, drive = memory_gates(words[:, 0], cell).unbind(1)
         excitations = words[:, 0], words[:, 1:].sum(1)
         outputs = [
             centre[parents] + scale[parents] * excitation
             for centre, excitation in zip(centres, excitations, strict=False)
         ]
-        return best, [keep * memory[parents] + drive, *outputs]
+        return best, [decay * memory[parents] + drive, *outputs]
 
     parts = [state[:, :memory_size], *state[:, memory_size:].split(dim, 1)]
     if exporting():

@@ -17,16 +17,16 @@ def memories(gates: Tensor, start: Tensor) -> Tensor:
 
 
 def advance(gates: Tensor, memory: Tensor) -> Tensor:
-    """One step: `keep * memory + drive`, for `gates` `[..., 2, size]`."""
-    keep, drive = gates.unbind(-2)
-    return torch.addcmul(drive, keep, memory)
+    """One step: `decay * memory + drive`, for `gates` `[..., 2, size]`."""
+    decay, drive = gates.unbind(-2)
+    return torch.addcmul(drive, decay, memory)
 
 
 @primitive(lambda gates, start: gates.new_empty(gates[:, :, 0].shape))
 def gated_scan(gates: Tensor, start: Tensor) -> Tensor:
-    """The memory before each frame, `[rows, T, size]`, where h[t+1] = keep[t] h[t] + drive[t].
+    """The memory before each frame, `[rows, T, size]`, where h[t+1] = decay[t] h[t] + drive[t].
 
-    `gates`, `[rows, T, 2, size]`, holds `keep` and `drive`; `start`, `[rows, size]`, is h[0].
+    `gates`, `[rows, T, 2, size]`, holds `decay` and `drive`; `start`, `[rows, size]`, is h[0].
     """
     if gates.shape[1] == 1:
         return start[:, None].clone()

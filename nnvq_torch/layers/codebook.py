@@ -5,17 +5,21 @@ from torch import Tensor, nn
 
 from nnvq_torch._utils.host import may_hold
 from nnvq_torch._utils.ranks import Ranks
-from nnvq_torch.clustering.residual import Design, search_stages
+from nnvq_torch.clustering.residual import Design
+from nnvq_torch.errors import check_int
 from nnvq_torch.kernels.cells import cell_sums, look_up
+from nnvq_torch.layers.frames import ABSENT, Decoded
 from nnvq_torch.metrics import CodeUsage, code_counts, usage_of_counts
+from nnvq_torch.search.stages import search_stages
 
+_MAX_ELEMENTS = 1 << 30
 # Both count vectors for each codeword, so that neither depends on the batch size.
 _MEMORY = 100  # how far back a codeword's running mean reaches
 _PATIENCE = 32  # how long a codeword may go unused
 _GOLDEN = (5**0.5 - 1) / 2
 
 
-class Codewords(nn.Module):
+class ResidualCodebook(nn.Module):
     """`weight`, `[stages, size, dim]`, with the record of use that revives dead codewords.
 
     A move is first stored and made at the start of the next training call, so the codes that a
@@ -29,6 +33,7 @@ class Codewords(nn.Module):
 
     def __init__(self, stages: int, size: int, dim: int, *, learnable: bool = True) -> None:
         super().__init__()
+        check_int("stages * codebook_size * dim", stages * size * dim, 1, _MAX_ELEMENTS)
         weight = torch.empty(stages, size, dim)
         if learnable:
             self.weight = nn.Parameter(weight)
@@ -48,25 +53,24 @@ class Codewords(nn.Module):
         """`forward`, added up over the stages."""
         return look_up(self.weight, codes)
 
-    def draw(self, source: torch.Generator | None) -> None:
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         """Start from Gaussian codewords, each stage half the size of the one before."""
         sizes = 0.5 ** torch.arange(len(self.weight), device="cpu")[:, None, None]
-        self.reset(sizes * torch.randn(self.weight.shape, generator=source, device="cpu"))
+        self.assign(sizes * torch.randn(self.weight.shape, generator=generator, device="cpu"))
 
     @torch.no_grad()
-    def design(self, vectors: Tensor, source: torch.Generator) -> None:
+    def design(self, vectors: Tensor, generator: torch.Generator) -> None:
         """Start from a quick LBG design on `[N, dim]` vectors."""
         effort = Design(self.weight.shape[1], beam=8, steps=4)
-        vectors = vectors[
-            torch.randperm(len(vectors), generator=source, device="cpu").to(vectors.device)
-        ]
+        order = torch.randperm(len(vectors), generator=generator, device="cpu")
+        vectors = vectors[order.to(vectors.device)]
         codebooks = self.weight[:0]
         for _ in self.weight:
-            codebooks = effort.add_stage(vectors, codebooks, source)
-        self.reset(codebooks, search_stages(vectors, codebooks, effort.beam)[:, 0])
+            codebooks = effort.add_stage(vectors, codebooks, generator)
+        self.assign(codebooks, search_stages(vectors, codebooks, effort.beam)[:, 0])
 
     @torch.no_grad()
-    def reset(self, weight: Tensor, codes: Tensor | None = None) -> None:
+    def assign(self, weight: Tensor, codes: Tensor | None = None) -> None:
         """Start from `weight`. Codewords missing from `codes`, if given, count as dead."""
         self.weight.copy_(weight)
         for record in (self.counts, self.idle, self.pending):
@@ -92,14 +96,38 @@ class Codewords(nn.Module):
             self.pending.masked_fill_(wanted, 0)
 
     @torch.no_grad()
+    def update(
+        self,
+        z: Tensor,
+        counted: Tensor,
+        codes: Tensor,
+        decoded: Decoded,
+        ranks: Ranks,
+        *,
+        k_means: bool,
+        revive: bool,
+    ) -> None:
+        """Record the codes of the `counted` frames of `z`, and choose the codewords' next moves."""
+        codes = codes.where(counted[..., None], ABSENT).flatten(0, 1)
+        error = (z - decoded.output).flatten(0, 1)
+        gain = None if decoded.gain is None else decoded.gain.flatten(0, 1)
+        if k_means and self.weight.requires_grad:
+            self._k_means_step(codes, error, gain, ranks)
+        else:
+            self.observe(codes, ranks)
+        if revive and self.weight.requires_grad:
+            self._revive(codes, error, gain, ranks)
+
+    @torch.no_grad()
     def observe(self, codes: Tensor, ranks: Ranks) -> None:
         """Record `[N, stages]` codes, over all ranks."""
         counts = code_counts(codes, self.weight.shape[1])
         ranks.add_up([counts])
         self._record(counts)
 
-    @torch.no_grad()
-    def follow(self, codes: Tensor, error: Tensor, gain: Tensor | None, ranks: Ranks) -> None:
+    def _k_means_step(
+        self, codes: Tensor, error: Tensor, gain: Tensor | None, ranks: Ranks
+    ) -> None:
         """`observe`, and choose an online k-means move that shrinks `error`, `[N, dim]`.
 
         A codeword counts `gain`, `[N, dim]`, times in the output; None is once. Gradients alone
@@ -114,28 +142,20 @@ class Codewords(nn.Module):
         # so together they must not remove it more than once.
         memory = self.counts.maximum(counts * stages).clamp_(min=1)[..., None]
         if gain is not None:
-            pull, weight = sums.chunk(2, -1)
-            sums = pull / weight.clamp(min=1e-12) * counts[..., None]
+            weighted_errors, weights = sums.chunk(2, -1)  # the least-squares move is their ratio
+            sums = weighted_errors / weights.clamp(min=1e-12) * counts[..., None]
         self.pending.addcdiv_(sums, memory)
 
-    @torch.no_grad()
-    def revive(self, codes: Tensor, error: Tensor, gain: Tensor | None, ranks: Ranks) -> None:
-        """Choose to move dead codewords beside those of badly coded vectors; see `follow`."""
+    def _revive(self, codes: Tensor, error: Tensor, gain: Tensor | None, ranks: Ranks) -> None:
+        """Choose to move dead codewords beside those of badly coded vectors."""
         stages, size, dim = self.weight.shape
         dead = self.idle >= _PATIENCE * size
         if not may_hold(dead):
             return
         error = error if gain is None else error / gain
         odds = error.square().sum(1).where(codes.T >= 0, 0)
-        # A race picks donors in proportion to their odds. Golden steps stand in for random draws,
-        # which is as good for a shuffled batch, and needs no generator on the device.
-        count = odds.numel()
-        steps = torch.linspace(
-            _GOLDEN, count * _GOLDEN, count, dtype=torch.float64, device=odds.device
-        )
-        race = steps.frac_().log_().view_as(odds).div_(odds)
-        donors = race.topk(min(size, len(codes)), 1).indices
-        order = dead.cumsum(1) - 1
+        donors = _draw_in_proportion(odds, min(size, len(codes)))
+        order = dead.cumsum(1) - 1  # the n-th dead codeword of a stage gets the n-th donor
         revived = dead & (2 * order < (odds > 0).sum(1, keepdim=True))
         donors = donors.gather(1, order.clamp_(0, donors.shape[1] - 1))
         # In many dimensions a codeword placed on a vector would win that vector and no other.
@@ -150,6 +170,18 @@ class Codewords(nn.Module):
         ranks.copy_from(0, [self.pending, self.idle, self.counts])
 
     def _record(self, counts: Tensor) -> None:
-        seen, recent = counts.sum(1, keepdim=True), self.counts
-        torch.addcmul(counts, recent, (seen / -(_MEMORY * recent.shape[1])).exp_(), out=recent)
+        seen = counts.sum(1, keepdim=True)
+        decay = (seen / -(_MEMORY * counts.shape[1])).exp_()
+        torch.addcmul(counts, self.counts, decay, out=self.counts)
         self.idle.add_(seen).masked_fill_(counts > 0, 0)
+
+
+def _draw_in_proportion(odds: Tensor, count: int) -> Tensor:
+    """`count` different places in each row of `odds`: the largest of log(uniform) / odds.
+
+    Steps of the golden ratio stand in for the uniform draws. That is as good for a shuffled batch,
+    and needs no generator on the device.
+    """
+    last = odds.numel() * _GOLDEN
+    steps = torch.linspace(_GOLDEN, last, odds.numel(), dtype=torch.float64, device=odds.device)
+    return steps.frac_().log_().view_as(odds).div_(odds).topk(count, 1).indices

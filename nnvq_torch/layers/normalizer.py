@@ -13,8 +13,8 @@ _PROBE = 1024  # vectors that tell what is wild
 _TINY = 1e-30
 
 
-class Units(nn.Module):
-    """Running `mean`, `[dim]`, and standard deviation `spread` of the training input."""
+class Normalizer(nn.Module):
+    """Running `mean`, `[dim]`, and one standard deviation, `spread`, of the training input."""
 
     mean: Tensor
     spread: Tensor
@@ -24,46 +24,55 @@ class Units(nn.Module):
         self.register_buffer("mean", torch.zeros(dim))
         self.register_buffer("spread", torch.ones(()))
 
-    def normalise(self, x: Tensor) -> Tensor:
+    def reset_parameters(self) -> None:
+        """Leave the input as it is."""
+        self.mean.zero_()
+        self.spread.fill_(1)
+
+    def normalize(self, x: Tensor) -> Tensor:
         """From the input's units to the model's."""
         return (x - self.mean).div_(self.spread).clamp_(-_FARTHEST, _FARTHEST)
 
-    def restore(self, y: Tensor) -> Tensor:
+    def denormalize(self, y: Tensor) -> Tensor:
         """From the model's units to the input's."""
         return torch.addcmul(self.mean, y, self.spread)
 
     @torch.no_grad()
-    def reset(self, vectors: Tensor) -> None:
+    def fit(self, vectors: Tensor) -> None:
         """Measure `[N, dim]` vectors, with rare wild values cut back."""
         probe = vectors[:: 1 + len(vectors) // _PROBE]
         # On a GPU, torch's median is refused among deterministic algorithms.
         centre = probe.median(0).values if probe.is_cpu else probe.msort()[(len(probe) - 1) // 2]
         sizes = (probe - centre).abs().amax(1)
         limit = _OUTLIER * float(sizes.topk(1 + len(sizes) // 500).values[-1])
-        offsets = (vectors - centre).clamp_(-limit or None, limit or torch.inf)
+        offsets = vectors - centre
+        if limit > 0:  # it is zero if nearly all the vectors are the same
+            offsets.clamp_(-limit, limit)
         self.mean.copy_(centre + offsets.mean(0))
         offsets -= offsets.mean(0)
         peak = offsets.abs().max().clamp(min=_TINY)  # the squares themselves could overflow
-        spread = peak * (offsets / peak).square().mean().sqrt()
-        self.spread.copy_(torch.where(spread > _TINY, spread, 1))
+        std = peak * (offsets / peak).square().mean().sqrt()
+        self.spread.copy_(torch.where(std > _TINY, std, 1))
 
     @torch.no_grad()
     def update(
         self, x: Tensor, mask: Tensor | None, wanted: Tensor, rate: float, ranks: Ranks
     ) -> None:
         """Move a share `rate` of the way toward `[rows, T, dim]` frames, unless not `wanted`."""
-        z = self.tame(x) if mask is None else self.tame(x).mul_(mask[..., None])
+        z = self.clipped(x) if mask is None else self.clipped(x).mul_(mask[..., None])
         sums, squares = z.sum((0, 1)), torch.linalg.vector_norm(z).square()
         count: Any = z.shape[:2].numel() if mask is None else mask.sum(dtype=z.dtype)
         if ranks.count > 1:
-            ranks.add_up([sums, squares, count := z.new_zeros(()) + count])
-        mean, spread, shift = self.mean, self.spread, sums * (rate / count)
-        added = (squares * (rate / count) - shift.dot(shift)).clamp_(min=0)
-        scaled = (added / len(shift) + (1 - rate)).sqrt_().mul_(spread).clamp_(min=_TINY)
-        torch.where(wanted, mean.addcmul(shift, spread), mean, out=mean)
-        torch.where(wanted, scaled, spread, out=spread)
+            count = z.new_zeros(()) + count
+            ranks.add_up([sums, squares, count])
+        # In the present units the past has mean 0 and variance 1. Mixed with the batch, it has:
+        mean = sums * (rate / count)
+        added = (squares * (rate / count) - mean.dot(mean)).clamp_(min=0)
+        std = (added / len(mean) + (1 - rate)).sqrt_()
+        torch.where(wanted, self.mean.addcmul(mean, self.spread), self.mean, out=self.mean)
+        torch.where(wanted, std.mul_(self.spread).clamp_(min=_TINY), self.spread, out=self.spread)
 
-    def tame(self, x: Tensor) -> Tensor:
-        """`normalise`, with outliers cut back for use in statistics."""
+    def clipped(self, x: Tensor) -> Tensor:
+        """`normalize`, with outliers cut back for use in statistics."""
         limit = _OUTLIER * len(self.mean) ** 0.5  # one dimension may hold all of the variance
         return (x - self.mean).div_(self.spread).clamp_(-limit, limit)

@@ -1,4 +1,4 @@
-"""The parts of a recurrent quantizer's memory, which reads codes and never outputs."""
+"""The small network from which the gated memories are built."""
 
 import math
 
@@ -9,15 +9,17 @@ from nnvq_torch.kernels.decoder import perceptron
 
 
 @torch.no_grad()
-def draw_linear(layer: nn.Linear, source: torch.Generator | None, gain: float = 1.0) -> None:
-    """Draw a layer's weights as torch does, times `gain`, from `source`."""
+def reset_linear(layer: nn.Linear, generator: torch.Generator | None, gain: float = 1.0) -> None:
+    """Draw a layer's weights as torch does, times `gain`, from `generator`."""
     bound = gain / math.sqrt(layer.in_features)
     for parameter in layer.parameters():
-        drawn = torch.empty(parameter.shape, device="cpu").uniform_(-bound, bound, generator=source)
+        drawn = torch.empty(parameter.shape, device="cpu").uniform_(
+            -bound, bound, generator=generator
+        )
         parameter.copy_(drawn)
 
 
-class Block(nn.Module):
+class Perceptron(nn.Module):
     """A linear map plus one hidden layer."""
 
     def __init__(self, inputs: int, width: int, outputs: int) -> None:
@@ -26,10 +28,14 @@ class Block(nn.Module):
         self.hidden = nn.Linear(inputs, width)
         self.output = nn.Linear(width, outputs, bias=False)
 
-    def draw_weights(self, source: torch.Generator | None, *, silent: bool = False) -> None:
-        """A silent block starts by giving zeros."""
-        for layer in (self.direct, self.hidden, self.output):
-            draw_linear(layer, source, gain=0 if silent and layer is not self.hidden else 1)
+    def reset_parameters(
+        self, generator: torch.Generator | None = None, *, silent: bool = False
+    ) -> None:
+        """A silent perceptron starts by giving zeros."""
+        output_gain = 0 if silent else 1
+        reset_linear(self.direct, generator, output_gain)
+        reset_linear(self.hidden, generator)
+        reset_linear(self.output, generator, output_gain)
 
     def forward(self, x: Tensor) -> Tensor:
         return perceptron(x.reshape(-1, x.shape[-1]), self.weights()).unflatten(0, x.shape[:-1])

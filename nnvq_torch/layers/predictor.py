@@ -41,9 +41,28 @@ class LinearPredictor(nn.Module):
         self.register_buffer("pairs", torch.zeros(()))  # how many the moments rest on
         self._on_host = HostCopy()
 
+    def reset_parameters(self) -> None:
+        """Predict nothing, and forget what was observed."""
+        for buffer in (self.matrices, self.moments, self.pairs):
+            buffer.zero_()
+        self.innovation.fill_(1)
+        self.emphasis.fill_(1)
+        self._on_host.forget()
+
+    def fit(self, z: Tensor, mask: Tensor) -> None:
+        """Start afresh from normalized sequences, `[rows, T, dim]`."""
+        self.reset_parameters()
+        self.observe(z, mask, 1.0, Ranks())
+        self.refit()
+
+    def innovations(self, z: Tensor) -> Tensor:
+        """What each frame adds to its prediction from the one before, scaled to unit variance."""
+        later = (z[:, 1:] - z[:, :-1] @ self.matrices[0]) / self.innovation
+        return torch.cat([z[:, :1], later], 1)
+
     @torch.no_grad()
     def observe(self, z: Tensor, counted: Tensor, rate: float, ranks: Ranks) -> None:
-        """Take in normalised sequences `[rows, T, dim]`, forgetting a share `rate` of the past.
+        """Take in normalized sequences `[rows, T, dim]`, forgetting a share `rate` of the past.
 
         Only each row's leading frames that are `counted` matter. With no pair, nothing changes.
         """

@@ -1,83 +1,69 @@
 """The contract that every quantizer keeps."""
 
-import math
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import nullcontext
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from nnvq_torch._utils.devices import cpu_seconds
-from nnvq_torch._utils.precision import full_precision
-from nnvq_torch._utils.ranks import Ranks
-from nnvq_torch._utils.threads import sleeping_threads
-from nnvq_torch._utils.tracing import compiling, exporting
+from nnvq_torch._utils.arguments import constructor_arguments
+from nnvq_torch._utils.precision import keeping_float32
+from nnvq_torch._utils.tracing import compiling
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import InputError, check_float, check_int
-from nnvq_torch.kernels.forms import choose_form
 from nnvq_torch.kernels.nearest import MAX_CODEBOOK_SIZE
-from nnvq_torch.metrics import code_counts
-from nnvq_torch.quantizers.inputs import (
-    ABSENT,
-    check_codes,
-    check_finite,
-    check_input,
-    is_finite,
-    with_stages,
-)
-from nnvq_torch.training.context import Callbacks, Checkpoints, Fitting
+from nnvq_torch.layers.frames import Decoded, decode_in_blocks, mean_error, with_stages
+from nnvq_torch.layers.normalizer import Normalizer
+from nnvq_torch.metrics import CodeUsage, code_counts, mean_bits
+from nnvq_torch.quantizers import calls
+from nnvq_torch.quantizers.calls import Quantized
+from nnvq_torch.quantizers.inputs import check_codes
+from nnvq_torch.search.settings import MAX_BEAM, Search
+from nnvq_torch.training.context import Callbacks, Checkpoints, FitContext, fitting
+from nnvq_torch.training.online import OnlineUpdater
 from nnvq_torch.training.settings import FitSettings
 
-MAX_DIM = 1 << 13
+if TYPE_CHECKING:
+    from nnvq_torch.entropy.huffman import HuffmanCode
+
+MAX_DIM = MAX_HIDDEN = 1 << 13
 MAX_STAGES = 256
-MAX_BEAM = 1 << 12
 COMMITMENT, RATE_PENALTY = 0.01, 0.02
-
-
-class Quantized(NamedTuple):
-    """What a quantizer's `forward` returns."""
-
-    quantized: Tensor  # [..., T, dim]; its gradient passes straight through to the input
-    codes: Tensor  # int64 [..., T, stages]
-    loss: Tensor  # a scalar to add to the host's loss
-
-
-class Decoded(NamedTuple):
-    """A decoder's pass over `[rows, T, stages]` codes, in the model's own units."""
-
-    output: Tensor  # [rows, T, dim]
-    state: Tensor  # [rows, state_size], after the last present frame
-    gain: Tensor | None  # [rows, T, dim], how much a codeword counts in the output, if not once
-
-
-class Search(NamedTuple):
-    """How hard to look for codes."""
-
-    beam: int
-    lookahead: int
-    stages: int
 
 
 class Quantizer(nn.Module, ABC):
     """Maps sequences `[..., T, dim]` to integer codes `[..., T, stages]` and back.
 
     Unordered vectors are `[N, 1, dim]`. The code -1 means absent, and a frame whose first code is
-    absent decodes to zeros.
+    absent decodes to zeros. A subclass writes `_fit`, `_search` and `_decode`, and keeps each
+    argument of its constructor as an attribute of the same name.
 
-    The loss of `forward` trains this module, and also pulls on the input in two ways: toward its
-    quantized value, by `commitment`, and toward what could be predicted of it, by `rate_penalty`.
-    The second keeps a host's latents bounded without, as a strong commitment does, starving their
-    weaker dimensions.
+    Args:
+        dim: The length of a vector.
+        codebook_size: The codewords in each stage.
+        stages: The codes of a frame.
+        beam: The paths that a search keeps by default.
+        commitment: The weight of the loss that moves the input toward its quantized value.
+        rate_penalty: The weight of the loss that moves it toward what could be predicted of it.
+            That keeps a host's latents bounded without, as a strong commitment does, starving
+            their weaker dimensions.
     """
 
-    state_size = 0
+    state_size = 0  # of one stream
     lookahead = 0
+    stage_dropout = 0.0
+    sync_ranks = True  # False if, in a distributed job, only some ranks make training calls
     fit_options: tuple[str, ...] | None = None  # the settings that `fit` takes; None is all
     framing = Framing()  # how the commands turn files into this model's vectors
-    _fits_in_order = True  # whether `fit` needs to know which vectors follow each other
+
+    # The parts that a model may own.
+    units: Normalizer | None  # `_search` and `_decode` work in its units
+    code_lengths: Tensor | None  # [codebook_size], if codes differ in their number of bits
+    updater: OnlineUpdater | None = None  # adapts the model inside a host
+    batches_seen: Tensor  # the updater's count
     _output_like: Tensor
 
     def __init__(
@@ -85,10 +71,10 @@ class Quantizer(nn.Module, ABC):
         dim: int,
         codebook_size: int,
         *,
-        stages: int,
-        beam: int,
-        commitment: float,
-        rate_penalty: float,
+        stages: int = 1,
+        beam: int = 1,
+        commitment: float = COMMITMENT,
+        rate_penalty: float = RATE_PENALTY,
     ) -> None:
         super().__init__()
         self.dim = check_int("dim", dim, 1, MAX_DIM)
@@ -97,6 +83,9 @@ class Quantizer(nn.Module, ABC):
         self.beam = check_int("beam", beam, 1, MAX_BEAM)
         self.commitment = check_float("commitment", commitment)
         self.rate_penalty = check_float("rate_penalty", rate_penalty)
+        self._was_frozen = False
+        self.register_module("units", None)
+        self.register_buffer("code_lengths", None)
         self.register_buffer("_output_like", torch.empty(0, device="cpu"), persistent=False)
 
     def fit(
@@ -105,42 +94,64 @@ class Quantizer(nn.Module, ABC):
         seed: int = 0,
         callback: Callbacks = None,
         *,
+        steps: int | None = None,
+        temperature: float | None = None,
+        batch_size: int | None = None,
+        window: int | None = None,
+        learning_rate: float | None = None,
+        beam: int | None = None,
+        stage_dropout: float | None = None,
+        augment: float | None = None,
         checkpoints: Checkpoints | None = None,
         distributed: bool = False,
-        **settings: Any,
     ) -> Self:
-        """Train afresh on `[..., T, dim]` or a list of `[T_i, dim]`, and end in eval mode.
+        """Train afresh. A setting left as None is chosen by the model, from the data.
 
-        `settings` are fields of `FitSettings`, such as `steps=`. `callback(step, metrics)` may also
-        be a list of callbacks. With `distributed=True`, every rank must make the same call.
+        Args:
+            data: A tensor or array `[..., T, dim]`, or a list of `[T_i, dim]`.
+            seed: Decides every random choice.
+            callback: `callback(step, metrics)`, or a list of them.
+            steps: Gradient steps; Lloyd steps for `CodebookVQ`; refining steps for a tree.
+            temperature: The starting variance of the annealing noise. Not for trees.
+            batch_size: Streams in a batch. This and the next five are for the neural models.
+            window: Frames of each stream in a batch.
+            learning_rate: The peak rate.
+            beam: The beam of the search during training.
+            stage_dropout: The share of steps that use fewer stages.
+            augment: The strength of the random offsets and gains; 0 turns them off.
+            checkpoints: Where to keep snapshots, and to resume from.
+            distributed: Whether all ranks make this call, and share each batch.
+
+        Returns:
+            This model, in eval mode.
         """
         if self.frozen:
             raise InputError("this quantizer is frozen: call freeze(False) before fit")
-        ranks = Ranks.current(distributed)
-        fitting = Fitting(check_int("seed", seed, 0), callback, checkpoints, ranks)
-        chosen = FitSettings.of(settings, self.fit_options)
-        data = Sequences.of(data, self.dim, ordered=self._fits_in_order)
-        threads = sleeping_threads() if self._fits_in_small_steps(chosen) else nullcontext()
-        with (
-            torch.inference_mode(False),
-            torch.no_grad(),
-            full_precision(self.like.device),
-            threads,
-        ):
-            self.eval()._fit(data, chosen, fitting)
+        settings = FitSettings(
+            steps, temperature, batch_size, window, learning_rate, beam, stage_dropout, augment
+        ).check_options(self.fit_options)
+        data = Sequences.of(data, self.dim, ordered=self.state_size > 0)
+        with fitting(self.template.device, seed, callback, checkpoints, distributed) as context:
+            self.eval()._fit(data, settings, context)
         return self
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Quantized:
-        """Quantize `x`, `[..., T, dim]`; `mask`, `[..., T]`, is true where a frame is present.
+        """Quantize, inside a host model. In training mode, unless frozen, also adapt to the input.
 
-        In training mode, unless frozen, the quantizer also adapts to its input. There, input
-        that is not finite gives a loss that is not finite and changes nothing, as `GradScaler`
-        expects; in eval mode it is refused.
+        There, input that is not finite gives a loss that is not finite and changes nothing, as
+        `GradScaler` expects. In eval mode it is refused.
+
+        Args:
+            x: `[..., T, dim]`.
+            mask: `[..., T]`, true where a frame is present.
+
+        Returns:
+            `(quantized, codes, loss)`.
         """
         if compiling():
             # Adapting follows a schedule in Python, so the host compiles around this call.
-            return torch.compiler.disable(self._forward)(x, mask)
-        return self._forward(x, mask)
+            return torch.compiler.disable(calls.forward)(self, x, mask)
+        return calls.forward(self, x, mask)
 
     @torch.no_grad()
     def encode(
@@ -152,15 +163,29 @@ class Quantizer(nn.Module, ABC):
         stages: int | None = None,
         lookahead: int | None = None,
     ) -> Tensor:
-        """Codes, int64 `[..., T, stages]`, for `x`, `[..., T, dim]`.
+        """Find the codes of whole sequences. None means the model's default.
 
-        `beam` paths are kept, and a code depends on at most `lookahead` later frames. With
-        `stages=n`, the stages after the first n are absent. None means the model's default.
+        Args:
+            x: `[..., T, dim]`.
+            mask: `[..., T]`, true where a frame is present.
+            beam: How many paths the search keeps.
+            stages: How many stages to use; the others get absent codes.
+            lookahead: How many later frames a code may depend on.
+
+        Returns:
+            int64 `[..., T, stages]`.
         """
-        return self._encode(x, mask, None, self.search_settings(beam, lookahead, stages))[0]
+        return calls.encode(self, x, mask, None, self.search_settings(beam, lookahead, stages))[0]
 
     def decode(self, codes: Tensor) -> Tensor:
-        """`[..., T, dim]` from codes `[..., T, stages]`, whose last stages may be cut off."""
+        """Turn whole sequences of codes into vectors.
+
+        Args:
+            codes: `[..., T, stages]`; the last stages may be cut off.
+
+        Returns:
+            `[..., T, dim]`.
+        """
         return self.decode_chunk(codes)[0]
 
     @torch.no_grad()
@@ -173,94 +198,191 @@ class Quantizer(nn.Module, ABC):
         beam: int = 1,
         stages: int | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Encode the next frames of a stream with no look-ahead; returns `(codes, state)`.
+        """Encode the next frames of a stream, with no look-ahead.
 
-        `state` is `[..., state_size]`, and None starts a stream. `beam` widens the search over
-        each frame's stages.
+        Args:
+            x: `[..., T, dim]`.
+            state: `[..., state_size]`, from the last call. None starts a stream.
+            mask: `[..., T]`, true where a frame is present.
+            beam: Widens the search over each frame's stages.
+            stages: How many stages to use.
+
+        Returns:
+            The codes, `[..., T, stages]`, and the next state.
         """
-        return self._encode(x, mask, state, self.search_settings(beam, 0, stages))
+        return calls.encode(self, x, mask, state, self.search_settings(beam, 0, stages))
 
     def decode_chunk(self, codes: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Decode the next frames of a stream; returns `(x_hat, state)`."""
-        codes, layout = check_codes(codes, self.codebook_size, self.stages, self.like)
-        state = layout.pack_state(state, self.state_size, self.like)
-        with torch.no_grad(), full_precision(self.like.device):
-            if codes.numel() == 0:
-                output = state.new_empty((layout.rows, layout.frames, self.dim))
-            else:
-                output, state, _ = self._decode(layout.pack(codes), layout.mask, state)
-            output = layout.unpack(self._restore(output), 0).contiguous()
-        return output.to(self._output_like.dtype), layout.unpack_state(state)
+        """Decode the next frames of a stream.
 
-    def bits_per_vector(self, codes: Tensor) -> float:
-        """The mean rate of `[..., T, stages]` codes, over the frames that are present."""
-        codes, _ = check_codes(codes, self.codebook_size, self.stages, self.like)
-        return self.mean_bits(code_counts(codes, self.codebook_size))
+        Args:
+            codes: `[..., T, stages]`.
+            state: `[..., state_size]`, from the last call. None starts a stream.
 
-    def mean_bits(self, counts: Tensor) -> float:
-        """`bits_per_vector` of codes that occur `[stages, codebook_size]` times."""
-        return math.log2(self.codebook_size) * int(counts.sum()) / max(1, int(counts[0].sum()))
-
-    def gpu_saving_to_encode(self, vectors: int) -> float:
-        """About how many seconds a running GPU would save on so many vectors; `auto` reads it."""
-        return cpu_seconds(vectors * self._search_work(self.beam))
-
-    def gpu_saving_to_fit(self, data: Sequences, settings: FitSettings) -> float:
-        """The same, for `fit`. A design in many small steps gains nothing."""
-        return 0.0
-
-    def prepare_export(self) -> None:
-        """Work out whatever the search derives from the weights, which a graph could not."""
+        Returns:
+            The vectors, `[..., T, dim]`, and the next state.
+        """
+        return calls.decode(self, codes, state)
 
     def reset_state(self, state: Tensor, rows: Any) -> Tensor:
-        """A copy of `state` in which the streams that `rows` indexes or masks start afresh."""
+        """Start some streams of a batch afresh.
+
+        Args:
+            state: `[..., state_size]`.
+            rows: Indices of the streams, or a boolean mask.
+
+        Returns:
+            A changed copy of `state`.
+        """
         state = state.clone()
         state[rows] = 0
         return state
 
-    def freeze(self, frozen: bool = True) -> Self:
-        """Stop, or restart, all learning in this module. Gradients still reach the input."""
-        return self.requires_grad_(not frozen)
-
-    @property
-    @abstractmethod
-    def frozen(self) -> bool:
-        """Whether learning is off, after `freeze` or `requires_grad_(False)`."""
-
-    @property
-    @abstractmethod
-    def like(self) -> Tensor:
-        """The training mean, `[dim]`, in the device and dtype in which the model computes."""
-
-    @abstractmethod
-    def first_codebook(self) -> Tensor:
-        """The first stage's codewords, `[codebook_size, dim]`, in the model's own units."""
-
     def search_settings(
         self, beam: int | None = None, lookahead: int | None = None, stages: int | None = None
     ) -> Search:
-        """The search that `encode` makes with these arguments; its look-ahead is the true one."""
+        """Check the arguments of `encode`, and fill in the model's defaults.
+
+        Args:
+            beam: See `encode`.
+            lookahead: See `encode`.
+            stages: See `encode`.
+
+        Returns:
+            The search that `encode` makes. Its look-ahead is zero where none is used.
+        """
         beam = check_int("beam", self.beam if beam is None else beam, 1, MAX_BEAM)
         lookahead = check_int("lookahead", self.lookahead if lookahead is None else lookahead, 0)
         stages = check_int("stages", self.stages if stages is None else stages, 1, self.stages)
         return Search(beam, lookahead if beam > 1 and self.state_size else 0, stages)
 
-    @abstractmethod
+    def bits_per_vector(self, codes: Tensor) -> float:
+        """The mean rate of some codes.
+
+        Args:
+            codes: `[..., T, stages]`.
+
+        Returns:
+            Bits for each frame that is present.
+        """
+        codes, _ = check_codes(codes, self.codebook_size, self.stages, self.template)
+        return mean_bits(code_counts(codes, self.codebook_size), self.code_lengths)
+
+    def huffman_code(self) -> "HuffmanCode | None":
+        """The code that turns a tree's codes into bits, `code_lengths` of them each.
+
+        Returns:
+            None for a model whose codes all take the same number of bits.
+        """
+        from nnvq_torch.entropy.huffman import HuffmanCode
+
+        self.check_trained()
+        return None if self.code_lengths is None else HuffmanCode(self.code_lengths.cpu().numpy())
+
+    def usage(self) -> CodeUsage:
+        """How evenly the codewords were chosen in recent training.
+
+        Returns:
+            The share in use and the perplexity, each `[stages]`.
+        """
+        if self.updater is None:
+            raise InputError(f"{type(self).__name__} keeps no record of its codes: use code_usage")
+        return self.updater.codebook.usage()
+
+    def freeze(self, frozen: bool = True) -> Self:
+        """Stop, or restart, all learning in this module. Gradients still reach the input.
+
+        Args:
+            frozen: False restarts it.
+
+        Returns:
+            This model.
+        """
+        return self.requires_grad_(not frozen)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self._was_frozen = not requires_grad  # a model with no parameters must remember it too
+        return super().requires_grad_(requires_grad)
+
+    @property
+    def frozen(self) -> bool:
+        """Whether learning is off, after `freeze` or `requires_grad_(False)`."""
+        if any(parameter.requires_grad for parameter in self.parameters()):
+            return False
+        return self._was_frozen or next(self.parameters(), None) is not None
+
+    @property
+    def template(self) -> Tensor:
+        """Some tensor of the device and dtype in which the model computes."""
+        if self.units is not None:
+            return self.units.mean
+        for tensor in itertools.chain(self.buffers(), self.parameters()):
+            if tensor.is_floating_point() and tensor.numel():
+                return tensor.detach()
+        return self._output_like.to(torch.promote_types(self._output_like.dtype, torch.float32))
+
+    @property
+    def output_dtype(self) -> torch.dtype:
+        """What the model was last converted to. Its weights stay in float32 at least."""
+        return self._output_like.dtype
+
+    def check_trained(self) -> None:
+        """Refuse a model that cannot code yet."""
+        if not self.codebook_size:
+            raise InputError(f"this {type(self).__name__} has no tree yet: call fit first")
+
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        """Forget all training, and draw the weights again.
+
+        Args:
+            generator: A CPU generator; None is torch's global one.
+        """
+        if self.updater is not None:
+            self.updater.reset(self, generator)
+
     def arguments(self) -> dict[str, Any]:
-        """The constructor's arguments."""
+        """What a model file needs to build this model again.
+
+        Returns:
+            The constructor's arguments, by name.
+        """
+        return constructor_arguments(self)
+
+    def gpu_saving_to_encode(self, vectors: int) -> float:
+        """For `device=auto`.
+
+        Args:
+            vectors: How many there are to encode.
+
+        Returns:
+            About how many seconds a running GPU would save.
+        """
+        return 0.0
+
+    def gpu_saving_to_fit(self, data: Sequences, settings: FitSettings) -> float:
+        """For `device=auto`.
+
+        Args:
+            data: The training data.
+            settings: Those of `fit`.
+
+        Returns:
+            About how many seconds a running GPU would save.
+        """
+        return 0.0
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self.arguments().items())
 
     @abstractmethod
-    def _fit(self, data: Sequences, settings: FitSettings, fitting: Fitting) -> None:
-        """Set every weight from checked data, with gradients off."""
+    def _fit(self, data: Sequences, settings: FitSettings, context: FitContext) -> None:
+        """Set every weight from checked data. Gradients are off."""
 
     @abstractmethod
     def _search(
         self, z: Tensor, mask: Tensor | None, state: Tensor, search: Search
     ) -> tuple[Tensor, Tensor]:
-        """Codes `[rows, T, search.stages]` for normalised input, and the next state.
+        """Codes `[rows, T, search.stages]` for normalized `[rows, T, dim]`, and the next state.
 
         Here and in `_decode`, padding only follows a row's frames, and there is at least one frame.
         """
@@ -269,107 +391,27 @@ class Quantizer(nn.Module, ABC):
     def _decode(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
         """Decode `[rows, T, stages]`; gradients reach the weights."""
 
-    @abstractmethod
-    def _learn(
-        self, x: Tensor, mask: Tensor | None, finite: Tensor | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Codes, detached output and this module's own loss.
+    def _loss(self, z: Tensor, mask: Tensor | None, codes: Tensor, decoded: Decoded) -> Tensor:
+        """The loss that trains this model's own parameters inside a host."""
+        has_parameters = next(self.parameters(), None) is not None
+        return mean_error(decoded.output, z, mask) if has_parameters else z.new_zeros(())
 
-        In training mode, `finite` says whether `x` is, and so whether to adapt to it.
-        """
+    def _prediction(self, x: Tensor) -> Tensor:
+        """What could be predicted of `[rows, T, dim]` frames without coding them."""
+        return torch.zeros_like(x) if self.units is None else self.units.mean.clone().expand_as(x)
 
-    def _search_work(self, beam: int) -> int:
-        """About how many multiply-adds the search takes for a vector."""
-        return self.dim * self.codebook_size * (1 + beam * (self.stages - 1))
-
-    def _fits_in_small_steps(self, settings: FitSettings) -> bool:
-        """Whether `fit` leaves torch only operations that are too small to gain from threads."""
-        return choose_form(self.like) != "torch"
-
-    def _normalise(self, x: Tensor) -> Tensor:
-        """From the input's units to the model's."""
-        return x
-
-    def _restore(self, output: Tensor) -> Tensor:
-        """From the model's units to the input's."""
-        return output
-
-    def _expected(self, x: Tensor) -> Tensor:
-        """What could be predicted of each of `[rows, T, dim]` frames, without coding it."""
-        return self.like.clone().expand_as(x)
-
-    def _attributes(self, names: str) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in f"{names} commitment rate_penalty".split()}
-
-    def _encode(
-        self, x: Tensor, mask: Tensor | None, state: Tensor | None, search: Search
-    ) -> tuple[Tensor, Tensor]:
-        like = self.like
-        x, layout = check_input(x, mask, self.dim, like)
-        check_finite("x", x)
-        state = layout.pack_state(state, self.state_size, like)
-        if x.numel() == 0:
-            codes = x.new_empty((layout.rows, layout.frames, self.stages), dtype=torch.int64)
-        else:
-            with full_precision(x.device):
-                z = self._normalise(layout.pack(x))
-                codes, state = self._search(z, layout.mask, state, search)
-        return layout.unpack(with_stages(codes, self.stages), ABSENT), layout.unpack_state(state)
-
-    def _forward(self, x: Tensor, mask: Tensor | None) -> Quantized:
-        x, layout = check_input(x, mask, self.dim, self.like)
-        if x.numel() == 0:
-            # One absent frame keeps the loss attached to the weights, and the ranks in step.
-            absent = x.new_zeros(1, dtype=torch.bool)
-            loss = self._forward(x.new_zeros((1, self.dim)), absent).loss
-            codes = x.new_empty((*x.shape[:-1], self.stages), dtype=torch.int64)
-            return Quantized(x.to(self._output_like.dtype), codes, loss)
-        packed, finite = layout.pack(x), None
-        if self.training and not exporting():
-            finite = is_finite(x.detach())
-        else:
-            check_finite("x", x)
-        with full_precision(x.device):
-            codes, output, loss = self._learn(packed.detach(), layout.mask, finite)
-            output, expected = self._restore(output), self._expected(packed)
-            loss = loss.add(mean_error(packed, output, layout.mask), alpha=self.commitment)
-            loss = loss.add(mean_error(packed, expected, layout.mask), alpha=self.rate_penalty)
-        if finite is not None:
-            loss = loss / finite  # so that no gradient is finite either, and the step is skipped
-        quantized = (x - x.detach()).add_(layout.unpack(output, 0))
-        return Quantized(quantized.to(self._output_like.dtype), layout.unpack(codes, ABSENT), loss)
+    def _initialize_unless_meta(self) -> None:
+        """A constructor's last step. `load` builds on the meta device, where drawing is slow."""
+        if not self.template.is_meta:
+            self.reset_parameters()
 
     def _quantize(
         self, z: Tensor, mask: Tensor | None, state: Tensor, search: Search
     ) -> tuple[Tensor, Decoded]:
+        """Search without gradients, then decode with them."""
         with torch.no_grad():
             codes = with_stages(self._search(z, mask, state, search)[0], self.stages)
-        return codes, self._decode(codes, mask, state)
+        return codes, decode_in_blocks(self._decode, codes, mask, state, self.dim)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Convert as any module does, but keep float32 weights when asked for half precision.
-
-        Rounded weights would decode stored codes wrongly. Only the output takes the new dtype.
-        """
-
-        def at_least_float32(tensor: Tensor) -> Tensor:
-            converted = fn(tensor)
-            if tensor.numel() and converted.dtype in (torch.float16, torch.bfloat16):
-                return tensor.to(converted.device, torch.float32)
-            return converted
-
-        return super()._apply(at_least_float32, recurse)
-
-
-def mean_error(first: Tensor, second: Tensor, mask: Tensor | None) -> Tensor:
-    """The mean squared difference of the `[rows, T, dim]` frames that are present."""
-    if mask is None:
-        return nn.functional.mse_loss(first, second)
-    return masked_mean((first - second).square().mean(-1), mask)
-
-
-def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:
-    """The mean of `values` where `mask` is true; zero if it never is."""
-    if mask is None:
-        return values.mean()
-    return torch.where(mask, values, 0).sum() / mask.sum().clamp(min=1)
+        return super()._apply(keeping_float32(fn), recurse)

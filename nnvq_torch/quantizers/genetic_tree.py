@@ -1,28 +1,57 @@
-"""The general tree of Tseng and Yang, and the binary trees that they compare it with."""
+"""The general tree of Tseng and Yang."""
 
-from typing import Any, Literal
+from typing import Literal
+
+from torch import Tensor
 
 from nnvq_torch.clustering.genetic import Evolution, PaperFitness, distortion_fitness
 from nnvq_torch.clustering.trees.growth import Growth
-from nnvq_torch.clustering.trees.refinement import trade_for_bits
-from nnvq_torch.clustering.trees.shapes import grow_binary, grow_general
+from nnvq_torch.clustering.trees.refinement import refine, trade_for_bits
+from nnvq_torch.clustering.trees.shapes import grow_general
+from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import InputError, check_float
-from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY
+from nnvq_torch.layers.frames import Decoded
+from nnvq_torch.layers.tree import TreeStore
+from nnvq_torch.metrics import CodeUsage
+from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY, Quantizer
+from nnvq_torch.search.settings import Search
 from nnvq_torch.search.tree import Tree
-from nnvq_torch.training.tree import TreeVQ
+from nnvq_torch.training.context import FitContext
+from nnvq_torch.training.settings import FitSettings
+from nnvq_torch.training.tree import TreeDesign, check_limits
 
 _WORK_BUDGET = 10**9  # distance terms that the genetic search may spend on one level
+_LLOYD_STEPS = 3  # that turn a string's seeds into clusters
 _BIT_ALLOWANCE = 0.025  # extra distortion spent on a shorter Huffman code
 _LARGE_TREE = 1024
 
 
-class GeneticTreeVQ(TreeVQ):
-    """A tree whose nodes have up to 32 children, found by genetic clustering. See `TreeVQ`.
+class GeneticTreeVQ(Quantizer):
+    """Codes each vector alone, as a leaf of a tree whose nodes have up to 32 children.
 
-    `fitness` is "distortion", which weighs the gain in dB against bits and search cost; "paper",
-    which is SCORE1 + SCORE2 with `weight` and leaves the tree unrefined; or "none", for plain
-    k-means splits. `beam` is how many paths the search keeps.
+    `fit` finds each node's children by genetic clustering, until it reaches either limit; with
+    neither, it stops at 256 leaves. `codebook_size` is the number of leaves. Only `fit` changes the
+    tree, so it stays fixed inside a host.
+
+    Args:
+        dim: The length of a vector.
+        max_distortion: The mean squared error that each leaf may have on the training data.
+        max_leaves: The most leaves.
+        beam: The paths that the search keeps at each level.
+        fitness: "distortion" weighs the gain in dB against bits and search cost. "paper" is
+            SCORE1 + SCORE2, and leaves the tree unrefined. "none" makes plain k-means splits.
+        weight: Of the paper's fitness; a larger one favours fewer children.
+        commitment: See `Quantizer`.
+        rate_penalty: See `Quantizer`.
+
+    Example:
+        >>> x = torch.randn(2000, 1, 8)
+        >>> tree = GeneticTreeVQ(8, max_leaves=100).fit(x)
+        >>> tree.codebook_size, tree.encode(x).shape
+        (100, torch.Size([2000, 1, 1]))
     """
+
+    fit_options = ("steps",)
 
     def __init__(
         self,
@@ -36,67 +65,54 @@ class GeneticTreeVQ(TreeVQ):
         commitment: float = COMMITMENT,
         rate_penalty: float = RATE_PENALTY,
     ) -> None:
-        pulls = {"commitment": commitment, "rate_penalty": rate_penalty}
-        super().__init__(dim, max_distortion, max_leaves, beam=beam, **pulls)
+        super().__init__(dim, 1, beam=beam, commitment=commitment, rate_penalty=rate_penalty)
+        self.max_distortion, self.max_leaves = check_limits(max_distortion, max_leaves)
         if fitness not in ("distortion", "paper", "none"):
             raise InputError(f"fitness must be distortion, paper or none, got {fitness!r}")
         self.fitness, self.weight = fitness, check_float("weight", weight)
+        self._store = TreeStore(self)
 
-    def arguments(self) -> dict[str, Any]:
-        return self._attributes("dim max_distortion max_leaves beam fitness weight")
+    @property
+    def tree(self) -> Tree:
+        """The nodes and their search."""
+        return self._store.tree(self)
 
-    def _split_rule(self, work: int) -> Evolution:
+    def usage(self) -> CodeUsage:
+        return self._store.usage(self)
+
+    def _fit(self, data: Sequences, settings: FitSettings, context: FitContext) -> None:
+        limits = self.max_distortion, self.max_leaves
+        design = TreeDesign(self._evolution, grow_general, self._refine, *limits)
+        design.fit(self, data, settings, context)
+
+    def _evolution(self, work: int) -> Evolution:
+        """The search for a level's children, where one Lloyd step of one string costs `work`."""
         if self.fitness == "none":
-            return Evolution(distortion_fitness, population=1, generations=0, lloyd_steps=3)
-        strings = _WORK_BUDGET // (3 * work)  # the top levels are cheap, and matter most
+            return Evolution(distortion_fitness, 1, generations=0, lloyd_steps=_LLOYD_STEPS)
+        strings = _WORK_BUDGET // (_LLOYD_STEPS * work)  # the top levels are cheap, and matter most
         population = min(max(round(strings**0.5), 4), 24)
         generations = min(max(strings // population - 1, 1), 12)
         if self.fitness == "paper":  # SCORE2 counts only once the clusters have settled
             return Evolution(PaperFitness(self.weight), max(population, 12), generations, 8)
-        return Evolution(distortion_fitness, population, generations, lloyd_steps=3)
+        return Evolution(distortion_fitness, population, generations, _LLOYD_STEPS)
 
-    def _grow(self, growth: Growth) -> Tree:
-        grow_general(growth, self.max_leaves)
-        return growth.tree
-
-    def _refine(self, growth: Growth, steps: int) -> None:
+    def _refine(self, growth: Growth, beam: int, steps: int) -> None:
         if self.fitness == "paper":
             return
-        super()._refine(growth, steps)
+        refine(growth, beam, steps)
         leaves = len(growth.tree.leaves)
         # A large tree is there to stand in for a full search, so it gives up nothing for bits.
         if self.max_distortion is None and leaves <= _LARGE_TREE:
             allowance = _BIT_ALLOWANCE * min(1, leaves / 256) ** 0.35
-            trade_for_bits(growth, self.beam, steps, allowance)
+            trade_for_bits(growth, beam, steps, allowance)
 
+    def _search(
+        self, z: Tensor, mask: Tensor | None, state: Tensor, search: Search
+    ) -> tuple[Tensor, Tensor]:
+        return self.tree.encode(z, search.beam), state
 
-class BinaryTreeVQ(TreeVQ):
-    """A binary tree, grown by always taking the split that removes the most distortion.
+    def _decode(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
+        return Decoded(self.tree.decode(codes), state)
 
-    With `prune=True` it is grown to three times `max_leaves`, and pruned back by the BFOS
-    algorithm. See `TreeVQ`.
-    """
-
-    def __init__(
-        self,
-        dim: int,
-        *,
-        max_distortion: float | None = None,
-        max_leaves: int | None = None,
-        prune: bool = False,
-        beam: int = 1,
-        commitment: float = COMMITMENT,
-        rate_penalty: float = RATE_PENALTY,
-    ) -> None:
-        pulls = {"commitment": commitment, "rate_penalty": rate_penalty}
-        super().__init__(dim, max_distortion, max_leaves, beam=beam, **pulls)
-        self.prune = bool(prune)
-
-    def arguments(self) -> dict[str, Any]:
-        return self._attributes("dim max_distortion max_leaves prune beam")
-
-    def _split_rule(self, work: int) -> Evolution:
-        return Evolution(distortion_fitness, population=8, generations=0, lloyd_steps=4)
-
-    def _grow(self, growth: Growth) -> Tree:
-        return grow_binary(growth, self.max_leaves, self.prune)
+    def _prediction(self, x: Tensor) -> Tensor:
+        return self.tree.centres[0].expand_as(x)

@@ -10,8 +10,7 @@ from nnvq_torch._utils.host import may_hold
 from nnvq_torch._utils.tracing import exporting
 from nnvq_torch.data.sequences import MAX_MAGNITUDE
 from nnvq_torch.errors import InputError
-
-ABSENT = -1
+from nnvq_torch.layers.frames import ABSENT, with_stages
 
 
 class Layout:
@@ -45,31 +44,31 @@ class Layout:
             values = values.gather(1, self._places[..., None].expand_as(values))
         return _shaped(values, *self.leading, self.frames)
 
-    def pack_state(self, state: Tensor | None, size: int, like: Tensor) -> Tensor:
+    def pack_state(self, state: Tensor | None, size: int, template: Tensor) -> Tensor:
         """A stream's `[..., size]` state as `[rows, size]`; zeros start a stream."""
         if state is None:
-            return like.new_zeros((self.rows, size))
-        state = _as_tensor("state", state, like)
+            return template.new_zeros((self.rows, size))
+        state = _as_tensor("state", state, template)
         if state.shape != (*self.leading, size):
             raise InputError(
                 f"state must have shape {(*self.leading, size)}, got {tuple(state.shape)}"
             )
         check_finite("state", state)
-        return _shaped(_converted(state, like), self.rows)
+        return _shaped(_converted(state, template), self.rows)
 
     def unpack_state(self, state: Tensor) -> Tensor:
         """`[rows, size]` to `[..., size]`."""
         return _shaped(state, *self.leading)
 
 
-def check_input(x: Any, mask: Any, dim: int, like: Tensor) -> tuple[Tensor, Layout]:
-    """`x` as `[..., T, dim]` in the dtype of `like`, with zeros under the mask."""
-    x = _as_tensor("x", x, like)
+def check_input(x: Any, mask: Any, dim: int, template: Tensor) -> tuple[Tensor, Layout]:
+    """`x` as `[..., T, dim]` in the dtype of `template`, with zeros under the mask."""
+    x = _as_tensor("x", x, template)
     if x.ndim < 2 or x.shape[-1] != dim:
         raise InputError(f"x must be [..., T, {dim}], got shape {tuple(x.shape)}")
-    x = _converted(x, like)
+    x = _converted(x, template)
     if mask is not None:
-        mask = _as_tensor("mask", mask, like)
+        mask = _as_tensor("mask", mask, template)
         if mask.shape != x.shape[:-1]:
             raise InputError(f"mask must have shape {tuple(x.shape[:-1])}, got {tuple(mask.shape)}")
         if mask.dtype != torch.bool and not exporting() and (mask != mask.bool()).any():
@@ -79,9 +78,9 @@ def check_input(x: Any, mask: Any, dim: int, like: Tensor) -> tuple[Tensor, Layo
     return x, Layout(x.shape[:-1], mask)
 
 
-def check_codes(codes: Any, size: int, stages: int, like: Tensor) -> tuple[Tensor, Layout]:
+def check_codes(codes: Any, size: int, stages: int, template: Tensor) -> tuple[Tensor, Layout]:
     """`codes` as int64 `[..., T, stages]`; stages that were cut off become absent."""
-    codes = _as_tensor("codes", codes, like)
+    codes = _as_tensor("codes", codes, template)
     if codes.is_floating_point() or codes.dtype == torch.bool:
         raise InputError(f"codes must be integers, got {codes.dtype}")
     if codes.ndim < 2 or not 1 <= codes.shape[-1] <= stages:
@@ -97,12 +96,6 @@ def check_codes(codes: Any, size: int, stages: int, like: Tensor) -> tuple[Tenso
     return with_stages(codes, stages), Layout(codes.shape[:-1], mask)
 
 
-def with_stages(codes: Tensor, stages: int) -> Tensor:
-    """Widen `[..., n]` codes to `[..., stages]` with absent codes."""
-    missing = stages - codes.shape[-1]
-    return torch.nn.functional.pad(codes, (0, missing), value=ABSENT) if missing else codes
-
-
 def _shaped(values: Tensor, *leading: int) -> Tensor:
     """Here and in `_converted`, a call that changes nothing would slow a one-frame chunk."""
     if len(leading) == values.ndim - 1 and values.shape[:-1] == leading:
@@ -110,18 +103,18 @@ def _shaped(values: Tensor, *leading: int) -> Tensor:
     return values.reshape(*leading, values.shape[-1])
 
 
-def _converted(values: Tensor, like: Tensor) -> Tensor:
-    return values if values.dtype is like.dtype else values.to(like.dtype)
+def _converted(values: Tensor, template: Tensor) -> Tensor:
+    return values if values.dtype is template.dtype else values.to(template.dtype)
 
 
-def _as_tensor(name: str, value: Any, like: Tensor) -> Tensor:
+def _as_tensor(name: str, value: Any, template: Tensor) -> Tensor:
     if not isinstance(value, Tensor):
         try:
-            value = torch.tensor(value, device=like.device)
+            value = torch.tensor(value, device=template.device)
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"{name} must be a tensor or an array: {error}") from None
-    if value.device != like.device:
-        raise InputError(f"{name} is on {value.device} but the model is on {like.device}")
+    if value.device != template.device:
+        raise InputError(f"{name} is on {value.device} but the model is on {template.device}")
     if value.is_complex():
         raise InputError(f"{name} must be real, got {value.dtype}")
     return value

@@ -39,6 +39,11 @@ class Tree:
         """The node of each code."""
         return (self.child_counts == 0).nonzero()[:, 0]
 
+    @property
+    def codebook(self) -> Tensor:
+        """A copy of the codewords, `[leaves, dim]`, in the order of their codes."""
+        return self.centres[self.leaves]
+
     @cached_property
     def codes(self) -> Tensor:
         """`[nodes]`: the code of each leaf."""
@@ -63,6 +68,15 @@ class Tree:
     def descend(self, x: Tensor, beam: int) -> Tensor:
         """The leaf node, `[N]`, of each of `[N, dim]` vectors."""
         return self.search(x, beam, len(self.levels))
+
+    def encode(self, x: Tensor, beam: int) -> Tensor:
+        """`[rows, T, dim]` vectors to their codes, `[rows, T, 1]`."""
+        nodes = self.descend(x.flatten(0, 1), beam)
+        return self.codes.index_select(0, nodes).reshape(*x.shape[:2], 1)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        """`[..., 1]` codes to their codewords, `[..., dim]`. An absent code gives any."""
+        return torch.embedding(self.centres, self.leaves[codes[..., 0].clamp(min=0)])
 
     def totals(self, values: Tensor) -> Tensor:
         """`[nodes, ...]` values, each added to all the nodes above it."""

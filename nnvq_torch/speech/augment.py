@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nnvq_torch._utils.integers import ceil_div
 from nnvq_torch.speech import spectra
 
 _GAP = 2003  # samples of digital silence, out of step with the frames
@@ -25,7 +26,9 @@ def vary(x: Tensor, rng: np.random.Generator) -> Tensor:
     if rng.random() < _TELEPHONE_SHARE:
         hertz = torch.linspace(1, spectra.RATE / 2, bins, device="cpu")
         spectrum = spectrum / (1 + (rng.uniform(150, 350) / hertz) ** 6 + (hertz / 3500) ** 30)
-    x = torch.fft.irfft(spectrum, stretched)[: -(-len(x) * stretched // size)] * rng.choice([-1, 1])
+    x = torch.fft.irfft(spectrum, stretched)[: ceil_div(len(x) * stretched, size)] * rng.choice(
+        [-1, 1]
+    )
     if rng.random() < _NOISE_SHARE:
         tilt = torch.linspace(0.03, 1, bins, device="cpu") ** -rng.uniform(0, 1)
         noise = torch.fft.rfft(_white(stretched, rng)) * tilt * _colour(bins, 0.7, rng)

@@ -3,24 +3,24 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nnvq_torch._utils.ranks import Ranks
-from nnvq_torch._utils.seeding import generator
+from nnvq_torch._utils.arguments import constructor_arguments
+from nnvq_torch._utils.integers import ceil_div
+from nnvq_torch._utils.seeding import seeded_generator
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.sequences import Sequences, to_array
-from nnvq_torch.errors import InputError, check_int
+from nnvq_torch.errors import InputError
 from nnvq_torch.speech.augment import vary
 from nnvq_torch.speech.celp import Celp
 from nnvq_torch.speech.envelope import FRAME
-from nnvq_torch.speech.level import normalise
+from nnvq_torch.speech.level import normalize
 from nnvq_torch.speech.spectra import RATE
-from nnvq_torch.training.context import Callbacks, Checkpoints, Fitting, Snapshot, section
+from nnvq_torch.training.context import Callbacks, Checkpoints, FitContext, fitting, section
 from nnvq_torch.training.settings import FitSettings
 
 SEGMENT_FRAMES = 256
@@ -43,7 +43,7 @@ class Part(NamedTuple):
 
     name: str
     share: float
-    train: Callable[[Speech, int, Fitting], None]
+    train: Callable[[Speech, int, FitContext], None]
 
 
 class SpeechModel(nn.Module, ABC):
@@ -56,7 +56,7 @@ class SpeechModel(nn.Module, ABC):
     _usual_copies: int
 
     @property
-    def like(self) -> Tensor:
+    def template(self) -> Tensor:
         """A tensor of the device and dtype in which the model computes."""
         return self.celp.excitation.codewords.weight.detach()
 
@@ -66,23 +66,31 @@ class SpeechModel(nn.Module, ABC):
         seed: int = 0,
         callback: Callbacks = None,
         *,
+        steps: int | None = None,
+        augment: float | None = None,
         checkpoints: Checkpoints | None = None,
         distributed: bool = False,
-        **settings: Any,
     ) -> Self:
-        """Train afresh on a list of recordings, each `[samples]` at 8 kHz, as `Quantizer.fit` does.
+        """Train afresh.
 
-        `steps=` counts the steps of all parts, and `augment=` the varied copies of each recording.
+        Args:
+            data: A recording, `[samples]` at 8 kHz, or a list of them.
+            seed: Decides every random choice.
+            callback: `callback(step, metrics)`, or a list of them.
+            steps: Of all parts together.
+            augment: How many varied copies of each recording to add.
+            checkpoints: Where to keep snapshots, and to resume from.
+            distributed: Whether all ranks make this call, and share each batch.
+
+        Returns:
+            This model, in eval mode.
         """
-        chosen = FitSettings.of(settings, self.fit_options)
-        fitting = Fitting(
-            check_int("seed", seed, 0), callback, checkpoints, Ranks.current(distributed)
-        )
-        copies = self._usual_copies if chosen.augment is None else round(chosen.augment)
-        with torch.inference_mode(False), torch.no_grad():
-            speech = _training_speech(_recordings(data), copies, seed)
-            self.eval()._draw_weights(generator(seed))
-            self._train_parts(speech, chosen.steps or self._usual_steps, fitting)
+        settings, recordings = FitSettings(steps, augment=augment), _recordings(data)
+        copies = self._usual_copies if augment is None else round(augment)
+        with fitting(self.template.device, seed, callback, checkpoints, distributed) as context:
+            speech = _training_speech(recordings, copies, seed)
+            self.eval().reset_parameters(seeded_generator(seed))
+            self._train_parts(speech, settings.steps or self._usual_steps, context)
         return self
 
     def gpu_saving_to_encode(self, vectors: int) -> float:
@@ -93,59 +101,36 @@ class SpeechModel(nn.Module, ABC):
         """Nothing, for the same reason."""
         return 0.0
 
-    @abstractmethod
     def arguments(self) -> dict[str, Any]:
-        """The constructor's arguments."""
+        """What a model file needs to build this model again.
+
+        Returns:
+            The constructor's arguments, by name.
+        """
+        return constructor_arguments(self)
 
     @abstractmethod
-    def _draw_weights(self, source: torch.Generator | None) -> None:
-        """Draw the weights from `source`, or from the global generator."""
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        """Forget all training, and draw the weights again.
+
+        Args:
+            generator: A CPU generator; None is torch's global one.
+        """
 
     @abstractmethod
     def _parts(self) -> Sequence[Part]:
         """What `fit` trains, in order."""
 
-    def _train_parts(self, speech: Speech, steps: int, fitting: Fitting) -> None:
-        parts, snapshot, first = self._parts(), fitting.snapshot(), 0
+    def _train_parts(self, speech: Speech, steps: int, context: FitContext) -> None:
+        parts, snapshot = self._parts(), context.snapshot
         counts = [math.ceil(part.share * steps) for part in parts]
+        context.expect(sum(counts))
         if snapshot is not None and snapshot.notes["step"] > counts[0]:
-            self.load_state_dict(section("model", snapshot.tensors))
+            self.load_state_dict(section("model", snapshot.tensors))  # later parts build on it
         for part, count in zip(parts, counts, strict=True):
-            if snapshot is None or snapshot.notes["step"] <= first + count:
-                label = f"{part.name}/" * (len(parts) > 1)
-                stretch = _Stretch(fitting, snapshot, label, first, sum(counts))
-                own = fitting._replace(callback=stretch.report, checkpoints=stretch)
-                part.train(speech, count, own)
-                snapshot = None
-            first += count
-
-
-@dataclass
-class _Stretch:
-    """Lets one part count its steps from zero, in its reports and snapshots."""
-
-    fitting: Fitting
-    snapshot: Snapshot | None
-    label: str
-    first: int
-    total: int
-
-    def report(self, step: int, metrics: dict[str, float]) -> None:
-        named = {
-            self.label + name: value for name, value in metrics.items() if name != "total_steps"
-        }
-        self.fitting.report(self.first + step, named | {"total_steps": self.total})
-
-    def read(self) -> Snapshot | None:
-        return self.snapshot and _shifted(self.snapshot, -self.first)
-
-    def write(self, snapshot: Snapshot) -> None:
-        if self.fitting.checkpoints:
-            self.fitting.checkpoints.write(_shifted(snapshot, self.first))
-
-
-def _shifted(snapshot: Snapshot, steps: int) -> Snapshot:
-    return snapshot._replace(notes=snapshot.notes | {"step": snapshot.notes["step"] + steps})
+            if not context.skips(count):
+                context.label = f"{part.name}/" if len(parts) > 1 else ""
+                part.train(speech, count, context)
 
 
 def _recordings(data: Any) -> Sequences:
@@ -180,7 +165,6 @@ def _segments(pieces: Sequences, rng: np.random.Generator | None) -> Tensor:
         x = x if rng is None else vary(x, rng)
         parts.append(x / x.square().mean().sqrt().clamp(min=1e-9))
     joined = torch.cat(parts)
-    rows = nn.functional.pad(joined, (0, -len(joined) % _SEGMENT or _SEGMENT * (not len(joined))))
-    return torch.cat(
-        [normalise(batch)[1] for batch in rows.view(-1, _SEGMENT).split(SEGMENTS_AT_ONCE)]
-    )
+    segments = max(1, ceil_div(len(joined), _SEGMENT))
+    rows = nn.functional.pad(joined, (0, segments * _SEGMENT - len(joined))).view(segments, -1)
+    return torch.cat([normalize(batch)[1] for batch in rows.split(SEGMENTS_AT_ONCE)])

@@ -45,10 +45,10 @@ class Celp(nn.Module):
         self._state_sizes = [HISTORY, order, 1, excitation.state_size]
         self.state_size = sum(self._state_sizes)
 
-    def draw_weights(self, source: torch.Generator | None) -> None:
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         """Start afresh."""
-        self.pitch.draw_weights(source)
-        self.excitation.draw_weights(source)
+        self.pitch.reset_parameters(generator)
+        self.excitation.reset_parameters(generator)
 
     @torch.no_grad()
     def search(

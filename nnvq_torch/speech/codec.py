@@ -1,27 +1,29 @@
 """The complete speech codec, for a batch of independent segments."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from nnvq_torch._utils.precision import full_precision
+from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import InputError, check_float, check_int
-from nnvq_torch.quantizers.base import MAX_BEAM
 from nnvq_torch.quantizers.predictive import PredictiveNNVQ
+from nnvq_torch.search.settings import MAX_BEAM
 from nnvq_torch.speech import envelope, lpc, spectra
 from nnvq_torch.speech.base import Part, Speech, SpeechModel
 from nnvq_torch.speech.celp import Celp, Side, in_batches
 from nnvq_torch.speech.envelope import BANDS, FLOOR, FRAME, ORDER, SUBFRAME
 from nnvq_torch.speech.excitation import Choice
-from nnvq_torch.speech.level import LEVEL_BITS, amplitude, normalise, restore
+from nnvq_torch.speech.level import LEVEL_BITS, amplitude, normalize, restore
 from nnvq_torch.speech.pitch import LAG_BITS, NEAR_BITS, PitchPredictor, estimate_lags
 from nnvq_torch.speech.postfilter import PostFilter
 from nnvq_torch.speech.staged_excitation import StagedExcitation
 from nnvq_torch.speech.training import Examples, relative_error, train_loop, train_postfilter
-from nnvq_torch.training.context import Fitting
+from nnvq_torch.training.context import FitContext
+from nnvq_torch.training.settings import FitSettings
 
 CODE_BITS = 8
 _TILT = 0.3  # of the weighting, toward low frequencies: the post-filter can make up the high ones
@@ -29,20 +31,31 @@ _SUBFRAMES_AT_ONCE = 32
 _LAG_WEIGHTING = 0.7
 # Bits follow the log power from 100 Hz to 1 kHz, and its rise: later frames copy from an onset.
 _LOW_BANDS, _RISE_WEIGHT = slice(1, 8), 0.8
-_LOG_POWER_A_USUAL_FRAME = 12.0
+_SILENCE, _MAX_RISE = -8.0, 3.0  # in log power: what comes before a segment, and a full onset
+_LOG_POWER_A_USUAL_FRAME = 12.0  # that a frame's stages remove, at the mean rate
 _AUDIBLE = 10 * FLOOR
 
 
 class SpeechCodes(NamedTuple):
-    """All that is sent, as integers. A frame has two subframes."""
+    """All that is sent, as integers. A frame has two subframes.
 
-    level: Tensor  # [rows, 2], with the peak; 0 is silence
-    envelope: Tensor  # [rows, frames, envelope_stages]
-    mode: Tensor  # [rows, frames], an index into `stage_choices`
-    lag: Tensor  # [rows, subframes]
-    taps: Tensor  # [rows, subframes]
-    gain: Tensor  # [rows, subframes]
-    excitation: Tensor  # [rows, subframes, stages]; -1 in the stages that a mode leaves out
+    Args:
+        level: `[rows, 2]`, each segment's level and peak; 0 is silence.
+        envelope: `[rows, frames, envelope_stages]`.
+        mode: `[rows, frames]`, an index into `stage_choices`.
+        lag: `[rows, subframes]`, of the pitch predictor.
+        taps: `[rows, subframes]`, its code.
+        gain: `[rows, subframes]`.
+        excitation: `[rows, subframes, stages]`; -1 in the stages that a mode leaves out.
+    """
+
+    level: Tensor
+    envelope: Tensor
+    mode: Tensor
+    lag: Tensor
+    taps: Tensor
+    gain: Tensor
+    excitation: Tensor
 
 
 class Prepared(NamedTuple):
@@ -58,9 +71,24 @@ class Prepared(NamedTuple):
 class SpeechCodec(SpeechModel):
     """CELP for 8 kHz speech at `bit_rate` bits a second, with every parameter quantized.
 
-    Each 20 ms frame sends its spectral envelope in `envelope_stages` bytes, and each half of it a
-    pitch lag, taps, a gain and one of `stage_choices` bytes of excitation. The error is weighed
-    by A(z) / A(z / `weighting`). `hidden` is the post-filter's width.
+    Each 20 ms frame sends its spectral envelope, and each half of it a pitch lag, taps, a gain and
+    some bytes of excitation. `load("speech-default")` gives a trained one.
+
+    Args:
+        bit_rate: Bits a second.
+        envelope_stages: The bytes of a frame's envelope.
+        stage_choices: The numbers of excitation bytes that a subframe may get, rising from 0.
+        tap_bits: Of a subframe's pitch taps.
+        gain_bits: Of its gain.
+        weighting: The error is weighed by A(z) / A(z / `weighting`).
+        hidden: The post-filter's width.
+        beam: The paths that the searches keep.
+
+    Example:
+        >>> from nnvq_torch import load
+        >>> codec, speech = load("speech-default"), 0.1 * torch.randn(1, 1600)
+        >>> codec.decode(codec.encode(speech)).shape
+        torch.Size([1, 1600])
     """
 
     _usual_steps, _usual_copies = 24_000, 7
@@ -97,38 +125,52 @@ class SpeechCodec(SpeechModel):
         excitation = StagedExcitation(SUBFRAME, size, self.stage_choices[-1], 1 << gain_bits)
         self.celp = Celp(ORDER + 1, PitchPredictor(SUBFRAME, 1 << tap_bits), excitation)
         self.postfilter = PostFilter(hidden)
-        if not self.like.is_meta:
-            self._draw_weights(None)
-
-    def arguments(self) -> dict[str, Any]:
-        names = "bit_rate envelope_stages stage_choices tap_bits gain_bits weighting hidden beam"
-        return {name: getattr(self, name) for name in names.split()}
+        if not self.template.is_meta:
+            self.reset_parameters()
 
     def frame_bits(self) -> list[int]:
-        """The size of a frame in each mode."""
+        """The size of a frame.
+
+        Returns:
+            Its bits in each mode.
+        """
         always = self.mode_bits + CODE_BITS * self.envelope_stages
         voiced = LAG_BITS + NEAR_BITS + 2 * (self.tap_bits + self.gain_bits)
         return [always + (n > 0) * voiced + 2 * n * CODE_BITS for n in self.stage_choices]
 
     @torch.no_grad()
     def encode(self, x: Tensor, bits: int | None = None, beam: int | None = None) -> SpeechCodes:
-        """Codes for `[rows, samples]` in whole frames, in at most `bits` bits in all.
+        """Code a batch of independent segments.
 
-        `bits` defaults to what `bit_rate` allows. The envelopes are sent even if they exceed it.
+        Args:
+            x: `[rows, samples]` at 8 kHz, in whole frames of 160 samples.
+            bits: The most that all rows may take together; by default, what `bit_rate` allows. The
+                envelopes are sent even if they exceed it.
+            beam: By default, the model's.
+
+        Returns:
+            The codes.
         """
         beam = beam or self.beam
-        with full_precision(self.like.device, convolves=True):
-            level, x = normalise(x)
+        with full_precision(self.template.device, convolves=True):
+            level, x = normalize(x)
             codes, mode, residual, estimates, side = self._prepare(x, bits, beam)
             return SpeechCodes(level, codes, mode, *self._search(residual, estimates, side, beam))
 
     @torch.no_grad()
     def decode(self, codes: SpeechCodes) -> Tensor:
-        """`[rows, samples]` from the codes alone."""
-        with full_precision(self.like.device, convolves=True):
-            return restore(codes.level, in_batches(self.postfilter, *self.synthesise(codes)))
+        """Decode a batch of segments.
 
-    def synthesise(self, codes: SpeechCodes) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        Args:
+            codes: From `encode`.
+
+        Returns:
+            `[rows, samples]`.
+        """
+        with full_precision(self.template.device, convolves=True):
+            return restore(codes.level, in_batches(self.postfilter, *self._synthesise(codes)))
+
+    def _synthesise(self, codes: SpeechCodes) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The post-filter's inputs: speech at the usual level, its excitation, envelopes, cues."""
         envelopes = envelope.by_subframe(self.envelope.decode(codes.envelope))
         filters, side = self._side(envelopes, codes.mode)
@@ -138,7 +180,7 @@ class SpeechCodec(SpeechModel):
         return lpc.synthesise(filters, excitation), excitation.flatten(1), envelopes, side.cues
 
     def _prepare(self, x: Tensor, bits: int | None, beam: int) -> Prepared:
-        """Code the envelopes of normalised segments, and share out the other bits."""
+        """Code the envelopes of normalized segments, and share out the other bits."""
         bits = x.numel() * self.bit_rate // spectra.RATE if bits is None else bits
         codes = self.envelope.encode(in_batches(envelope.measure, x), beam=beam)
         envelopes = envelope.by_subframe(self.envelope.decode(codes))
@@ -163,31 +205,37 @@ class SpeechCodec(SpeechModel):
         weighting = pad(widened, (0, 1)) - _TILT * pad(widened, (1, 0))
         stages = mode.new_tensor(self.stage_choices)[mode].repeat_interleave(2, 1)
         loudness = envelopes.logsumexp(-1) / 4
-        rises = pad(loudness, (1, 1), value=-2.0).diff() * 4
+        rises = pad(loudness, (1, 1), value=_SILENCE / 4).diff() * 4
         cues = [loudness, rises[:, :-1], rises[:, 1:], stages / 4, (stages > 0).to(loudness)]
         return filters, Side(weighting, log_size, torch.stack(cues, -1).clamp(-4, 4), stages)
 
     def _allot(self, envelopes: Tensor, bits: int) -> Tensor:
-        """Each frame's mode: those with strong or rising low bands move up first."""
-        loudness = envelopes[..., _LOW_BANDS].unflatten(1, (-1, 2)).logsumexp((2, 3))
-        rise = pad(loudness, (1, 0), value=-8.0).diff().clamp(-3, 3)
-        costs, choices = (loudness.new_tensor(v) for v in (self.frame_bits(), self.stage_choices))
-        usual = (self.bit_rate * FRAME / spectra.RATE - costs[0]) / (2 * CODE_BITS)
-        merit = (loudness + _RISE_WEIGHT * rise)[..., None] - _LOG_POWER_A_USUAL_FRAME * choices[
-            :-1
-        ] / usual
-        order = merit.flatten().argsort(descending=True, stable=True)
-        spent = costs.diff().long()[order % merit.shape[-1]].cumsum(0)
-        taken = (
-            torch.empty_like(order).scatter_(0, order, spent)
-            <= bits - self.frame_bits()[0] * rise.numel()
-        )
-        audible = envelopes.unflatten(1, (-1, 2)).amax((2, 3)).exp() > _AUDIBLE
-        return taken.view_as(merit).sum(-1) * audible
+        """Each frame's mode, `[rows, frames]`, for at most `bits` bits in all.
 
-    def _draw_weights(self, source: torch.Generator | None) -> None:
-        self.celp.draw_weights(source)
-        self.postfilter.draw_weights(source)
+        Every frame starts in mode 0. An upgrade takes one frame up by one mode. All upgrades are
+        ranked, and the best are taken until the bits run out: reverse water-filling.
+        """
+        by_frame = envelopes.unflatten(1, (-1, 2))
+        loudness = by_frame[..., _LOW_BANDS].logsumexp((2, 3))
+        rise = pad(loudness, (1, 0), value=_SILENCE).diff().clamp(-_MAX_RISE, _MAX_RISE)
+        frame_bits = self.frame_bits()
+        costs, stages = loudness.new_tensor(frame_bits), loudness.new_tensor(self.stage_choices)
+        usual_stages = (self.bit_rate * FRAME / spectra.RATE - costs[0]) / (2 * CODE_BITS)
+        # An upgrade is worth the log power that the frame's earlier stages leave uncoded.
+        already_coded = _LOG_POWER_A_USUAL_FRAME * stages[:-1] / usual_stages
+        worth = (loudness + _RISE_WEIGHT * rise)[..., None] - already_coded
+
+        ranking = worth.flatten().argsort(descending=True, stable=True)
+        upgrade_bits = costs.diff().long().expand_as(worth).flatten()
+        spare_bits = bits - frame_bits[0] * loudness.numel()
+        is_affordable = upgrade_bits[ranking].cumsum(0) <= spare_bits
+        is_taken = torch.empty_like(is_affordable).scatter_(0, ranking, is_affordable)
+        is_audible = by_frame.amax((2, 3)).exp() > _AUDIBLE
+        return is_taken.view_as(worth).sum(-1) * is_audible
+
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        self.celp.reset_parameters(generator)
+        self.postfilter.reset_parameters(generator)
 
     def _parts(self) -> Sequence[Part]:
         return [
@@ -196,16 +244,13 @@ class SpeechCodec(SpeechModel):
             Part("postfilter", 0.6, self._train_postfilter),
         ]
 
-    def _train_envelope(self, speech: Speech, steps: int, fitting: Fitting) -> None:
-        examples = Examples.of(speech, lambda x: [envelope.measure(x)], self.like)
-        options: dict[str, Any] = {"steps": steps, "augment": 0.3, "stage_dropout": 0}
-        options |= {"checkpoints": fitting.checkpoints, "distributed": fitting.ranks.count > 1}
-        self.envelope.fit(
-            examples.values[speech.held_out :], fitting.seed, fitting.callback, **options
-        )
+    def _train_envelope(self, speech: Speech, steps: int, context: FitContext) -> None:
+        examples = Examples.of(speech, lambda x: [envelope.measure(x)], self.template)
+        data = Sequences.of(examples.values[speech.held_out :], self.envelope.dim)
+        self.envelope._fit(data, FitSettings(steps, stage_dropout=0, augment=0.3), context)
         _round_to_half(self.envelope)
 
-    def _train_excitation(self, speech: Speech, steps: int, fitting: Fitting) -> None:
+    def _train_excitation(self, speech: Speech, steps: int, context: FitContext) -> None:
         def fields(x: Tensor) -> list[Tensor]:
             prepared = self._prepare(x, None, self.beam)
             return [prepared.residual, prepared.estimates, *prepared.side]
@@ -213,18 +258,18 @@ class SpeechCodec(SpeechModel):
         train_loop(
             self,
             self.celp,
-            Examples.of(speech, fields, self.like),
+            Examples.of(speech, fields, self.template),
             self.beam,
             relative_error,
             steps,
-            fitting,
+            context,
         )
         _round_to_half(self.celp)
 
-    def _train_postfilter(self, speech: Speech, steps: int, fitting: Fitting) -> None:
+    def _train_postfilter(self, speech: Speech, steps: int, context: FitContext) -> None:
         def fields(x: Tensor) -> list[Tensor]:
             codes = self.encode(x)
-            *signals, envelopes, cues = self.synthesise(codes)
+            *signals, envelopes, cues = self._synthesise(codes)
             clean = x / amplitude(codes.level.clamp(min=1))[:, :1]
             return [
                 *(part.unflatten(1, (-1, SUBFRAME)) for part in (clean, *signals)),
@@ -233,7 +278,7 @@ class SpeechCodec(SpeechModel):
             ]
 
         train_postfilter(
-            self, self.postfilter, Examples.of(speech, fields, self.like), steps, fitting
+            self, self.postfilter, Examples.of(speech, fields, self.template), steps, context
         )
         _round_to_half(self.postfilter)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from nnvq_torch.kernels.scan import memories
-from nnvq_torch.layers.codebook import Codewords
+from nnvq_torch.layers.codebook import ResidualCodebook
 
 CUES = 5  # numbers that a codec tells the excitation about each subframe
 
@@ -40,10 +40,10 @@ class Excitation(nn.Module, ABC):
     """Its outputs are excitation vectors as they leave the weighting filter, started from rest."""
 
     state_size = 0
-    codewords: Codewords
+    codewords: ResidualCodebook
 
     @abstractmethod
-    def draw_weights(self, source: torch.Generator | None) -> None:
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         """Start afresh."""
 
     @abstractmethod

@@ -15,7 +15,7 @@ _MAX_SAMPLE = 1e3  # at the usual level
 _OFFSET_WINDOW, _OFFSET_HOP = 480, 40
 
 
-def normalise(x: Tensor) -> tuple[Tensor, Tensor]:
+def normalize(x: Tensor) -> tuple[Tensor, Tensor]:
     """The level and the peak, `[rows, 2]`, of rows of whole frames; and them at the usual level."""
     if not (largest := float(x.abs().amax())) <= _MAX_INPUT:
         raise InputError(f"speech samples must lie within ±{_MAX_INPUT:g}, got {largest:g}")
@@ -29,7 +29,7 @@ def normalise(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def restore(levels: Tensor, x: Tensor) -> Tensor:
-    """Undo `normalise`, but for the offset. The output never passes the input's peak."""
+    """Undo `normalize`, but for the offset. The output never passes the input's peak."""
     level, peak = amplitude(levels).split(1, 1)
     return (x * level).clamp(-peak, peak)
 

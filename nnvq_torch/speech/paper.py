@@ -1,7 +1,6 @@
 """The CELP coder of Ma, Nishi and Wei's Table 3, in which only the excitation is quantized."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +12,11 @@ from nnvq_torch.speech.base import SEGMENT_FRAMES, SEGMENTS_AT_ONCE, Part, Speec
 from nnvq_torch.speech.celp import Celp, Side
 from nnvq_torch.speech.envelope import FRAME
 from nnvq_torch.speech.excitation import CUES
-from nnvq_torch.speech.level import amplitude, normalise
+from nnvq_torch.speech.level import amplitude, normalize
 from nnvq_torch.speech.paper_excitation import PlainExcitation, RecurrentExcitation
 from nnvq_torch.speech.pitch import PitchPredictor, estimate_lags
 from nnvq_torch.speech.training import Examples, softened_error, train_loop
-from nnvq_torch.training.context import Fitting
+from nnvq_torch.training.context import FitContext
 
 ORDER, SUBFRAME, VECTOR = 12, 40, 20
 EXCITATIONS = ("gaussian", "trained", "nnvq")
@@ -52,20 +51,17 @@ class PaperCelp(SpeechModel):
             else PlainExcitation(VECTOR, codebook_size, trained=excitation == "trained")
         )
         self.celp = Celp(ORDER, PitchPredictor(SUBFRAME, None), codebook)
-        if not self.like.is_meta:
-            self._draw_weights(None)
-
-    def arguments(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("codebook_size", "excitation", "weighting")}
+        if not self.template.is_meta:
+            self.reset_parameters()
 
     @torch.no_grad()
     def forward(self, recordings: Sequence[Tensor]) -> list[Tensor]:
         """Each recording, `[samples]`, as the decoder gives it back."""
         size = SEGMENT_FRAMES * FRAME
-        rows = [pad(x.to(self.like), (0, -len(x) % size)).view(-1, size) for x in recordings]
+        rows = [pad(x.to(self.template), (0, -len(x) % size)).view(-1, size) for x in recordings]
         outputs = []
         for batch in torch.cat(rows).split(SEGMENTS_AT_ONCE):
-            level, x = normalise(batch)
+            level, x = normalize(batch)
             filters, residual, estimates, side = self._prepare(x)
             excitation = self.celp.search(residual, estimates, side, 1).excitation.transpose(0, 1)
             outputs.append(lpc.synthesise(filters, excitation) * amplitude(level)[:, :1])
@@ -82,13 +78,13 @@ class PaperCelp(SpeechModel):
         side = Side(weighting, nothing[..., 0], nothing, torch.ones_like(estimates))
         return filters, residual, estimates, side
 
-    def _draw_weights(self, source: torch.Generator | None) -> None:
-        self.celp.draw_weights(source)
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        self.celp.reset_parameters(generator)
 
     def _parts(self) -> Sequence[Part]:
         return [] if self.excitation == "gaussian" else [Part("excitation", 1, self._train)]
 
-    def _train(self, speech: Speech, steps: int, fitting: Fitting) -> None:
+    def _train(self, speech: Speech, steps: int, context: FitContext) -> None:
         def fields(x: Tensor) -> list[Tensor]:
             _, residual, estimates, side = self._prepare(x)
             return [residual, estimates, *side]
@@ -96,9 +92,9 @@ class PaperCelp(SpeechModel):
         train_loop(
             self,
             self.celp,
-            Examples.of(speech, fields, self.like),
+            Examples.of(speech, fields, self.template),
             1,
             softened_error,
             steps,
-            fitting,
+            context,
         )

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from nnvq_torch.kernels.decoder import gates, soft_limit
 from nnvq_torch.kernels.scan import advance
-from nnvq_torch.layers.codebook import Codewords
-from nnvq_torch.layers.perceptron import Block
+from nnvq_torch.layers.codebook import ResidualCodebook
+from nnvq_torch.layers.perceptron import Perceptron
 from nnvq_torch.speech.excitation import (
     Choice,
     Context,
@@ -26,10 +26,10 @@ class PlainExcitation(Excitation):
 
     def __init__(self, vector: int, size: int, *, trained: bool = True) -> None:
         super().__init__()
-        self.codewords = Codewords(1, size, vector, learnable=trained)
+        self.codewords = ResidualCodebook(1, size, vector, learnable=trained)
 
-    def draw_weights(self, source: torch.Generator | None) -> None:
-        self.codewords.draw(source)
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        self.codewords.reset_parameters(generator)
 
     def searcher(self, beam: int) -> Searcher:
         def search(
@@ -58,7 +58,7 @@ class PlainExcitation(Excitation):
         return torch.zeros_like(context.response), convolution_matrix(context.response)
 
     def _gates(self, choice: Choice, context: Context) -> Tensor:
-        """The `keep` and `drive` of the memory, of which a plain codebook has none."""
+        """The `decay` and `drive` of the memory, of which a plain codebook has none."""
         return context.taps.new_empty((*context.taps.shape[:-1], 2, 0))
 
 
@@ -72,13 +72,13 @@ class RecurrentExcitation(PlainExcitation):
 
     def __init__(self, vector: int, size: int) -> None:
         super().__init__(vector, size)
-        self.cell = Block(vector + 1, 2 * _MEMORY, 2 * _MEMORY)
-        self.head = Block(_MEMORY + 5 * vector + 5, _WIDTH, 3 * vector)
+        self.cell = Perceptron(vector + 1, 2 * _MEMORY, 2 * _MEMORY)
+        self.head = Perceptron(_MEMORY + 5 * vector + 5, _WIDTH, 3 * vector)
 
-    def draw_weights(self, source: torch.Generator | None) -> None:
-        super().draw_weights(source)
-        self.cell.draw_weights(source)
-        self.head.draw_weights(source, silent=True)
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        super().reset_parameters(generator)
+        self.cell.reset_parameters(generator)
+        self.head.reset_parameters(generator, silent=True)
 
     def _transform(self, memory: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         size = _size(context)

@@ -53,10 +53,10 @@ class PitchPredictor(nn.Module):
         self.codebook = None if size is None else nn.Parameter(torch.zeros(size, 3))
 
     @torch.no_grad()
-    def draw_weights(self, source: torch.Generator | None) -> None:
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         """Start from interpolators of many gains and delays."""
         if self.codebook is not None:
-            gain, shift = torch.rand(2, len(self.codebook), 1, generator=source, device="cpu")
+            gain, shift = torch.rand(2, len(self.codebook), 1, generator=generator, device="cpu")
             taps = (-1.5 * (torch.arange(3, device="cpu") - 0.5 - shift).square()).softmax(-1)
             self.codebook.copy_(1.3 * gain.sqrt() * taps)
 

@@ -37,13 +37,13 @@ class PostFilter(nn.Module):
         self.output = nn.Conv1d(width, 3 * _BANDS, 1)
 
     @torch.no_grad()
-    def draw_weights(self, source: torch.Generator | None) -> None:
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         """Start by passing the speech on, with a little of the other two."""
         for layer in self.modules():
             if isinstance(layer, nn.Conv1d):
                 size = layer.weight[0].numel() ** -0.5 * (layer is not self.output)
                 layer.weight.copy_(
-                    0.7 * size * torch.randn(layer.weight.shape, generator=source, device="cpu")
+                    0.7 * size * torch.randn(layer.weight.shape, generator=generator, device="cpu")
                 )
                 nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
 

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from nnvq_torch.kernels.decoder import gates, soft_limit
 from nnvq_torch.kernels.scan import advance
 from nnvq_torch.kernels.stage_search import extend_paths
-from nnvq_torch.layers.codebook import Codewords
-from nnvq_torch.layers.perceptron import Block
+from nnvq_torch.layers.codebook import ResidualCodebook
+from nnvq_torch.layers.perceptron import Perceptron
 from nnvq_torch.speech.excitation import (
     CUES,
     Choice,
@@ -38,18 +38,18 @@ class StagedExcitation(Excitation):
 
     def __init__(self, vector: int, size: int, stages: int, gains: int) -> None:
         super().__init__()
-        self.codewords = Codewords(stages, size, vector)
+        self.codewords = ResidualCodebook(stages, size, vector)
         self.log_gains = nn.Parameter(torch.zeros(gains))
-        self.cell = Block(vector + 4, 2 * _MEMORY, 2 * _MEMORY)
-        self.head = Block(_MEMORY + vector + CUES + 4, _WIDTH, 2 * vector)
+        self.cell = Perceptron(vector + 4, 2 * _MEMORY, 2 * _MEMORY)
+        self.head = Perceptron(_MEMORY + vector + CUES + 4, _WIDTH, 2 * vector)
 
     @torch.no_grad()
-    def draw_weights(self, source: torch.Generator | None) -> None:
-        self.cell.draw_weights(source)
-        self.head.draw_weights(source, silent=True)
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        self.cell.reset_parameters(generator)
+        self.head.reset_parameters(generator, silent=True)
         weight = self.codewords.weight
         sizes = 0.25 * 0.9 ** torch.arange(len(weight), device="cpu")[:, None, None]
-        self.codewords.reset(sizes * torch.randn(weight.shape, generator=source, device="cpu"))
+        self.codewords.assign(sizes * torch.randn(weight.shape, generator=generator, device="cpu"))
         span = _GAIN_SPAN * math.log2(len(self.log_gains))
         self.log_gains.copy_(torch.linspace(-span, span, len(self.log_gains), device="cpu"))
 

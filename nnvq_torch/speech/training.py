@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from nnvq_torch.data.sequences import Sequences
-from nnvq_torch.layers.normalizer import Units
-from nnvq_torch.quantizers.base import masked_mean
+from nnvq_torch.layers.frames import masked_mean
+from nnvq_torch.layers.normalizer import Normalizer
 from nnvq_torch.speech import spectra
 from nnvq_torch.speech.base import SEGMENTS_AT_ONCE, Speech
 from nnvq_torch.speech.celp import Analysis, Celp, Side
 from nnvq_torch.speech.envelope import SUBFRAME
 from nnvq_torch.speech.postfilter import REACH, PostFilter
-from nnvq_torch.training.context import Fitting
+from nnvq_torch.training.context import FitContext
 from nnvq_torch.training.loop import Outcome, Phase, Trainer
-from nnvq_torch.training.sampling import Batch, Streams
+from nnvq_torch.training.sampling import Batch, WindowSampler
 
 _LOOP_ROWS, _LOOP_WINDOW, _LOOP_RATE = 128, 8, 6e-3
 _POST_ROWS, _POST_WINDOW, _POST_RATE = 24, 64, 3e-3
@@ -29,7 +29,7 @@ _BIN_WEIGHT, _PHASE_WEIGHT = 0.6, 0.12  # against the bands
 
 
 class Examples(NamedTuple):
-    """Fields of shape `[rows, T, ...]`, side by side so that `Streams` can walk through them."""
+    """Fields of shape `[rows, T, ...]`, side by side for a `WindowSampler` to walk through."""
 
     values: Tensor
     fields: list[Tensor]  # empty, of each field's dtype and last shape
@@ -59,11 +59,13 @@ class Examples(NamedTuple):
             for part, field in zip(parts, self.fields, strict=True)
         ]
 
-    def streams(self, rows: int, window: int, seed: int) -> Streams:
+    def sampler(self, rows: int, window: int, seed: int) -> WindowSampler:
         """Cursors into the rows for training. `window` divides their length."""
         width = self.values.shape[-1]
         data = Sequences.from_arrays([self.values[self.held_out :].numpy()], width)
-        return Streams(data, Units(width).to(self.fields[0].device), rows, window, 0, seed)
+        return WindowSampler(
+            data, Normalizer(width).to(self.fields[0].device), rows, window, 0, seed
+        )
 
 
 def train_loop(
@@ -73,7 +75,7 @@ def train_loop(
     beam: int,
     measure: Callable[[Analysis, Tensor], Tensor],
     steps: int,
-    fitting: Fitting,
+    context: FitContext,
 ) -> None:
     """Search with the present weights, then lower the `measure` of the errors found.
 
@@ -93,7 +95,7 @@ def train_loop(
             taps = nn.functional.embedding(found.pitch.code, celp.pitch.codebook)
             output = output + (taps[..., None] * found.pitch.filtered).sum(-2)
         errors = found.errors - (output - output.detach())
-        codewords.observe(found.choice.codes.flatten(0, 1), fitting.ranks)
+        codewords.observe(found.choice.codes.flatten(0, 1), context.ranks)
         loss = measure(found, errors)
         used, perplexity = codewords.usage()
         metrics = {"train_snr_db": _decibels(loss), "code_usage": used.mean()}
@@ -108,9 +110,8 @@ def train_loop(
     ]
     network = [p for p in celp.parameters() if not any(p is table for table in tables)]
     phase = Phase(steps, network, tables, objective, celp.state_size, validate)
-    streams = examples.streams(_LOOP_ROWS, _LOOP_WINDOW, fitting.seed)
-    with torch.enable_grad():
-        Trainer(owner, [phase], streams, _LOOP_RATE, 0.0, fitting).run()
+    sampler = examples.sampler(_LOOP_ROWS, _LOOP_WINDOW, context.seed)
+    Trainer(owner, [phase], sampler, _LOOP_RATE, 0.0, context).run()
 
 
 def softened_error(found: Analysis, errors: Tensor) -> Tensor:
@@ -134,7 +135,7 @@ def _decibels(log_error: Tensor) -> Tensor:
 
 
 def train_postfilter(
-    owner: nn.Module, postfilter: PostFilter, examples: Examples, steps: int, fitting: Fitting
+    owner: nn.Module, postfilter: PostFilter, examples: Examples, steps: int, context: FitContext
 ) -> None:
     """The fields of `examples` are the clean speech and the post-filter's arguments."""
 
@@ -153,9 +154,8 @@ def train_postfilter(
             return float(_decibels(loss_of(examples.values[: examples.held_out]).log()))
 
     phase = Phase(steps, list(postfilter.parameters()), [], objective, 0, validate)
-    streams = examples.streams(_POST_ROWS, _POST_WINDOW, fitting.seed)
-    with torch.enable_grad():
-        Trainer(owner, [phase], streams, _POST_RATE, 0.0, fitting).run()
+    sampler = examples.sampler(_POST_ROWS, _POST_WINDOW, context.seed)
+    Trainer(owner, [phase], sampler, _POST_RATE, 0.0, context).run()
 
 
 def spectral_loss(output: Tensor, clean: Tensor) -> Tensor:

@@ -7,24 +7,33 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from nnvq_torch._utils.seeding import generator
+from nnvq_torch._utils.seeding import seeded_generator
+from nnvq_torch.clustering.annealing import cooled
 from nnvq_torch.errors import InputError, check_float, check_int
-
-
-def cooled(temperature: float, step: int, total_steps: int) -> float:
-    """The schedule T_n = T_0 (1 - n/N)³, which stays at zero past N."""
-    return temperature * max(0.0, 1 - step / total_steps) ** 3
 
 
 class AnnealedOptimizer(Optimizer):
     """`inner`, plus Gaussian noise of variance T_n = T_0 (1 - n/N)³ after step n = 1, 2, ...
 
-    `temperature` is T_0 and `total_steps` is N; a parameter group may carry its own
-    "temperature". Frozen parameters and groups whose learning rate is zero get no noise.
+    Frozen parameters and groups whose learning rate is zero get no noise.
 
-    The noise piles up in the weights, so T_0 must be tiny. With `transient=True`, each step's
-    noise is taken out again once the next gradient has been taken at the noisy weights. That
-    bears a far higher temperature, and leaves no noise at all after step N.
+    Args:
+        inner: Any torch optimizer.
+        total_steps: N.
+        temperature: T_0. A parameter group may carry its own "temperature".
+        seed: Decides the noise.
+        transient: By default the noise piles up in the weights, so T_0 must be tiny. If true, each
+            step's noise is taken out again once the next gradient has been taken at the noisy
+            weights. That bears a far higher temperature, and leaves no noise after step N.
+
+    Example:
+        >>> weights = torch.zeros(3, requires_grad=True)
+        >>> inner = torch.optim.SGD([weights], lr=0.1)
+        >>> optimizer = AnnealedOptimizer(inner, total_steps=2, temperature=1.0)
+        >>> weights.sum().backward()
+        >>> optimizer.step()
+        >>> optimizer.temperature
+        0.125
     """
 
     def __init__(
@@ -80,6 +89,9 @@ class AnnealedOptimizer(Optimizer):
         """The inner optimizer's state, whose groups also hold the schedule.
 
         It has the transient noise too, as another device would draw other noise from the seed.
+
+        Returns:
+            What `load_state_dict` takes.
         """
         noise = {
             f"{group}.{index}": values
@@ -89,7 +101,11 @@ class AnnealedOptimizer(Optimizer):
         return self.inner.state_dict() | {"anneal_noise": noise}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resume exactly, or start annealing from a plain optimizer's state."""
+        """Resume exactly, or start annealing from a plain optimizer's state.
+
+        Args:
+            state_dict: From `state_dict` of this class, or of the inner optimizer's.
+        """
         state_dict = dict(state_dict)
         noise = state_dict.pop("anneal_noise", {})
         self.inner.load_state_dict(state_dict)
@@ -101,16 +117,31 @@ class AnnealedOptimizer(Optimizer):
         }
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group, which joins the schedule at the current step."""
+        """Add a group, which joins the schedule at the current step.
+
+        Args:
+            param_group: As the inner optimizer takes it, with a "temperature" if it has its own.
+        """
         self.inner.add_param_group(param_group)
         self._complete_groups()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Reset the gradients."""
+        """Reset the gradients.
+
+        Args:
+            set_to_none: As in any torch optimizer.
+        """
         self.inner.zero_grad(set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take the inner step, then add noise. Returns what the inner step returns."""
+        """Take the inner step, then add noise.
+
+        Args:
+            closure: Computes the loss and its gradient again, at the noisy weights.
+
+        Returns:
+            What the inner step returns.
+        """
         self._complete_groups()
         self.shift_transient_noise(-1)
         loss = self.inner.step() if closure is None else self.inner.step(self._noisy(closure))
@@ -125,7 +156,11 @@ class AnnealedOptimizer(Optimizer):
         return loss
 
     def shift_transient_noise(self, sign: int) -> None:
-        """Take the transient noise out of the weights (-1) or put it back (1), to validate."""
+        """Take the transient noise out of the weights or put it back, as around a validation.
+
+        Args:
+            sign: -1 takes it out, and 1 puts it back.
+        """
         for index, group in enumerate(self.param_groups):
             if group["anneal_transient"]:
                 self._add_noise(group, index, sign)
@@ -174,6 +209,8 @@ def _draw_noise(group: dict[str, Any], index: int) -> Iterator[Tensor]:
     """Unit noise for each target, which the group's seed, index and step determine."""
     parameters, keys = _targets(group), (group["anneal_seed"], index, group["anneal_step"])
     devices = dict.fromkeys(parameter.device for parameter in parameters)
-    sources = {device: generator(*keys, i, device=device) for i, device in enumerate(devices)}
+    generators = {
+        device: seeded_generator(*keys, i, device=device) for i, device in enumerate(devices)
+    }
     for parameter in parameters:
-        yield torch.empty_like(parameter).normal_(generator=sources[parameter.device])
+        yield torch.empty_like(parameter).normal_(generator=generators[parameter.device])

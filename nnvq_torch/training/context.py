@@ -1,51 +1,153 @@
-"""How `fit` reports its progress and keeps its work."""
+"""What one call of `fit` carries through all its parts: the seed, ranks, progress and snapshots."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
+from nnvq_torch._utils.precision import full_precision
 from nnvq_torch._utils.ranks import Ranks
 from nnvq_torch._utils.threads import hosts_threads
+from nnvq_torch.errors import check_int
 
 Callback = Callable[[int, dict[str, float]], object]
 Callbacks = Callback | Sequence[Callback] | None
 
 
 class Snapshot(NamedTuple):
-    """All that a training run needs to go on exactly."""
+    """All that a `fit` needs to go on exactly.
+
+    Args:
+        tensors: Weights, optimizer moments and the like, by name.
+        notes: Values that JSON can hold; `notes["step"]` is the number of steps done.
+    """
 
     tensors: dict[str, Tensor]
-    notes: dict[str, Any]  # fit for JSON
+    notes: dict[str, Any]
 
 
 class Checkpoints(Protocol):
     """Where `fit` keeps its latest snapshot."""
 
     def read(self) -> Snapshot | None:
-        """The snapshot to resume from, if there is one."""
+        """Called once, as `fit` starts.
+
+        Returns:
+            The snapshot to resume from, or None to start afresh.
+        """
 
     def write(self, snapshot: Snapshot) -> None:
-        """Replace the stored snapshot."""
+        """Replace the stored snapshot.
+
+        Args:
+            snapshot: Its tensors go on changing after this call, so copy or save them now.
+        """
 
 
-class Fitting(NamedTuple):
-    """The arguments of one `fit` call, other than its data and settings."""
+@dataclass
+class FitContext:
+    """The state of one `fit` call, other than its data and settings.
 
-    seed: int
-    callback: Callbacks
-    checkpoints: Checkpoints | None
-    ranks: Ranks
+    Args:
+        seed: Decides every random choice.
+        ranks: The processes that train together.
+        callbacks: They get each `report`.
+        checkpoints: Where `save` writes.
+        snapshot: What to resume from. The part of the training that it falls in takes it.
+        step: How many steps are done, over all parts.
+        total_steps: How many are expected.
+        label: Goes before the name of each metric.
+    """
 
-    def report(self, step: int, metrics: dict[str, float]) -> None:
-        """Pass the metrics to the callback, or to each of several."""
-        for function in [self.callback] if callable(self.callback) else self.callback or []:
+    seed: int = 0
+    ranks: Ranks = field(default_factory=Ranks)
+    callbacks: Sequence[Callback] = ()
+    checkpoints: Checkpoints | None = None
+    snapshot: Snapshot | None = None
+    step: int = 0
+    total_steps: int = 0
+    label: str = ""
+
+    def expect(self, steps: int) -> None:
+        """Make room in `total_steps` for what is to come.
+
+        Args:
+            steps: How many more steps there are, at least.
+        """
+        self.total_steps = max(self.total_steps, self.step + steps)
+
+    def report(self, metrics: dict[str, float], step: int | None = None) -> None:
+        """Count a step, and tell the callbacks.
+
+        Args:
+            metrics: The step's figures, such as "loss" and "train_snr_db".
+            step: Its number, if steps were left out; by default, the next.
+        """
+        self.step = self.step + 1 if step is None else step
+        self.expect(0)
+        named = {self.label + name: value for name, value in metrics.items()}
+        for callback in self.callbacks:
             with hosts_threads():
-                function(step, metrics)
+                callback(self.step, named | {"total_steps": self.total_steps})
 
-    def snapshot(self) -> Snapshot | None:
-        """The snapshot to resume from, if there is one."""
-        return self.checkpoints.read() if self.checkpoints else None
+    def save(self, tensors: dict[str, Tensor], step: int, **notes: Any) -> None:
+        """Write a snapshot, if the caller of `fit` wants them.
+
+        Args:
+            tensors: See `Snapshot`.
+            step: The number of steps that it includes.
+            **notes: See `Snapshot`.
+        """
+        if self.checkpoints is not None:
+            self.checkpoints.write(Snapshot(tensors, notes | {"step": step}))
+
+    def skips(self, steps: int) -> bool:
+        """Pass over a part of the training, if the snapshot is from after its end.
+
+        Args:
+            steps: The length of that part.
+
+        Returns:
+            Whether it was passed over.
+        """
+        is_done = self.snapshot is not None and self.snapshot.notes["step"] > self.step + steps
+        if is_done:
+            self.step += steps
+        return is_done
+
+    def resume(self) -> Snapshot | None:
+        """Take the snapshot, and go on counting from its step.
+
+        Returns:
+            The snapshot; None if there is none, or it has been taken.
+        """
+        snapshot, self.snapshot = self.snapshot, None
+        if snapshot is not None:
+            self.step = snapshot.notes["step"]
+        return snapshot
+
+
+@contextmanager
+def fitting(
+    device: torch.device,
+    seed: int,
+    callback: Callbacks,
+    checkpoints: Checkpoints | None,
+    distributed: bool,
+) -> Iterator[FitContext]:
+    """The block that every `fit` runs in, whatever modes the caller has set. Gradients are off."""
+    context = FitContext(
+        check_int("seed", seed, 0),
+        Ranks.current(distributed),
+        [callback] if callable(callback) else callback or [],
+        checkpoints,
+        snapshot=None if checkpoints is None else checkpoints.read(),
+    )
+    with torch.inference_mode(False), torch.no_grad(), full_precision(device):
+        yield context
 
 
 def prefixed(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,40 +1,39 @@
-"""What the neural quantizers share: the search through their decoder, and `fit`."""
+"""`fit` for a quantizer whose decoder is a network: search for codes, then take a gradient step."""
 
 import functools
-from abc import abstractmethod
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nnvq_torch._utils.ranks import Ranks
-from nnvq_torch._utils.seeding import generator
-from nnvq_torch._utils.tracing import exporting
+from nnvq_torch._utils.seeding import seeded_generator
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import check_int
-from nnvq_torch.kernels.forms import block_elements
-from nnvq_torch.quantizers.base import Decoded, Search, masked_mean
-from nnvq_torch.training.context import Fitting
+from nnvq_torch.layers.frames import masked_mean
+from nnvq_torch.search.settings import Search
+from nnvq_torch.training.context import FitContext
 from nnvq_torch.training.loop import Outcome, Phase, Trainer
-from nnvq_torch.training.online import AdaptiveQuantizer, draw_stages
-from nnvq_torch.training.sampling import Batch, Streams
+from nnvq_torch.training.online import OnlineUpdater, draw_stages
+from nnvq_torch.training.sampling import Batch, WindowSampler
 from nnvq_torch.training.scoring import recovers, score
 from nnvq_torch.training.settings import FitSettings
 
-MAX_HIDDEN = 1 << 13
-_VALIDATION_SHARE = 0.05
-_VALIDATION_VECTORS = 1 << 15
+if TYPE_CHECKING:
+    from nnvq_torch.quantizers.base import Quantizer
+
+_VALIDATION_SHARE, _VALIDATION_VECTORS = 0.05, 1 << 15
 _MIN_VECTORS_TO_SPLIT = 1000
 _START_VECTORS = 1 << 16  # what the data-dependent weights start from
-_PIECE = 512  # the longest sequence used for those two
+_PIECE = 512  # the longest sequence used to validate or to start
 _BATCH_FRAMES, _WINDOW = 2048, 32
-_SMALL_STEP = 1 << 28  # multiply-adds
-_EPOCHS = 100
-_MIN_STEPS, _MAX_STEPS = 300, 6000
-_WORK_BUDGET = 2 * 10**12  # in distance terms: a few minutes of one core
+_EPOCHS, _MIN_STEPS, _MAX_STEPS = 100, 300, 6000
+_WORK_BUDGET = 2 * 10**12  # in multiply-adds: a few minutes of one core
 _FRAME_OVERHEAD = 20_000  # the cost of a frame's gradient, in the same terms
-_ROBUST_FROM = 4  # times the mean error
+_MIN_STAGE_DROPOUT = 0.1  # so that a fitted model can always be cut to fewer stages
+_HUBER_FROM = 4  # times the mean squared error
 
 
 class Plan(NamedTuple):
@@ -49,164 +48,129 @@ class Plan(NamedTuple):
     stage_dropout: float
     augment: float
 
-
-class NeuralQuantizer(AdaptiveQuantizer):
-    """A quantizer whose decoder is a network with state."""
-
-    def _fit(self, data: Sequences, settings: FitSettings, fitting: Fitting) -> None:
-        plan = self._plan(data, settings)
-        check_int("batch_size", plan.batch_size, fitting.ranks.count)
-        seed, rng = fitting.seed, np.random.default_rng(fitting.seed)
-        held_out = data
-        if data.total >= _MIN_VECTORS_TO_SPLIT:
-            data, held_out = data.split(_VALIDATION_SHARE, rng)
-        held_out = held_out.subset(_VALIDATION_VECTORS, _PIECE, rng)
-        self._start(data.subset(_START_VECTORS, _PIECE, rng), generator(seed), fitting.ranks)
-        streams = Streams(data, self.units, plan.batch_size, plan.window, plan.augment, seed)
-        phases = self._phases(plan, held_out, fitting.ranks)
-        with torch.enable_grad():
-            Trainer(self, phases, streams, plan.learning_rate, plan.temperature, fitting).run()
-        self.codewords.pending.zero_()
-
-    @abstractmethod
-    def _decode_block(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
-        """`_decode`, for few enough frames to hold every state."""
-
-    @abstractmethod
-    def _decoder_parameters(self) -> list[nn.Parameter]:
-        """The decoder's weights, without the codebook."""
-
-    @abstractmethod
-    def _path_work(self) -> int:
-        """About how many distance terms the search computes for each path and frame."""
-
-    def _search_work(self, beam: int) -> int:
-        return beam * self._path_work()
-
-    def _emphasis(self, search: Search) -> Tensor | float:
-        """Weights on each dimension's error, in this search and in training with it."""
-        return 1.0
-
-    def _default_settings(self) -> FitSettings:
-        """This model's own choices for `fit`."""
-        return FitSettings()
-
-    def _fits_in_small_steps(self, settings: FitSettings) -> bool:
-        frames = (
-            settings.batch_size * (settings.window or _WINDOW)
-            if settings.batch_size
-            else _BATCH_FRAMES
-        )
-        return super()._fits_in_small_steps(settings) and frames * self._torch_work() <= _SMALL_STEP
-
-    def _torch_work(self) -> int:
-        """About how many multiply-adds a frame of `fit` leaves to torch."""
-        return sum(parameter.numel() for parameter in self._decoder_parameters())
-
-    def _decode(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
-        at_once = 1 + 8 * block_elements(codes.device) // max(self.state_size, self.dim)
-        if exporting() or codes[..., 0].numel() <= at_once:
-            return self._decode_block(codes, mask, state)
-        if len(codes) > at_once:
-            halves = slice(len(codes) // 2), slice(len(codes) // 2, None)
-            parts = [self._decode(codes[h], _part(mask, h), state[h]) for h in halves]
-            return _join(parts, 0, torch.cat([part.state for part in parts]))
-        frames, parts = at_once // len(codes), []
-        for first in range(0, codes.shape[1], frames):
-            span = np.s_[:, first : first + frames]
-            parts.append(self._decode_block(codes[span], _part(mask, span), state))
-            state = parts[-1].state
-        return _join(parts, 1, state)
-
-    def _plan(self, data: Sequences, settings: FitSettings) -> Plan:
-        chosen = self._default_settings().given() | settings.given()
-        window = min(chosen.pop("window", _WINDOW), int(data.lengths.max()))
-        batch_size = chosen.get("batch_size", _BATCH_FRAMES // window or 1)
-        work = self._search_work(chosen.get("beam", self.beam)) + _FRAME_OVERHEAD
-        steps = min(_EPOCHS * data.total, _WORK_BUDGET // work) // (batch_size * window)
-        plan = Plan(
+    @staticmethod
+    def of(
+        model: "Quantizer",
+        data: Sequences,
+        settings: FitSettings,
+        path_work: int,
+        learning_rate: float,
+    ) -> "Plan":
+        """Fill in defaults. The search takes `path_work` multiply-adds for each path and frame."""
+        window = min(settings.window or _WINDOW, int(data.lengths.max()))
+        batch_size = settings.batch_size or max(1, _BATCH_FRAMES // window)
+        beam = settings.beam or model.beam
+        affordable = _WORK_BUDGET // (beam * path_work + _FRAME_OVERHEAD)
+        steps = min(_EPOCHS * data.total, affordable) // (batch_size * window)
+        defaults = Plan(
             steps=min(max(steps, _MIN_STEPS), _MAX_STEPS),
             temperature=0.0,
             batch_size=batch_size,
             window=window,
-            learning_rate=5e-3,
-            beam=self.beam,
-            stage_dropout=max(self.stage_dropout, 0.1),
+            learning_rate=learning_rate,
+            beam=beam,
+            stage_dropout=max(model.stage_dropout, _MIN_STAGE_DROPOUT),
             augment=1.0,
         )
-        return plan._replace(**chosen)
+        return defaults._replace(**settings.given() | {"window": window})
 
-    @torch.no_grad()
-    def _start(self, sample: Sequences, source: torch.Generator, ranks: Ranks) -> None:
-        self._draw_weights(source)
-        self._initialise(*sample.padded(self.like), source)
-        self._mark_settled()
-        ranks.copy_from(0, self.state_dict().values())
+    @property
+    def frames(self) -> int:
+        """How many a step takes."""
+        return self.batch_size * self.window
 
-    def _phases(self, plan: Plan, held_out: Sequences, ranks: Ranks) -> list[Phase]:
-        def encode(x: Tensor, mask: Tensor) -> Tensor:
-            return self.encode(x, mask, plan.beam)
 
-        decoder = Phase(
-            plan.steps,
-            network=self._decoder_parameters(),
-            codebook=list(self.codewords.parameters()),
-            objective=functools.partial(self._decoder_objective, plan, ranks),
-            state_size=self.state_size,
-            validate=lambda: score(self, held_out, encode).snr_db,
-            is_sound=lambda: not self.state_size or recovers(self, held_out),
-            draw_stages=functools.partial(draw_stages, self.stages, plan.stage_dropout),
+@dataclass
+class DecoderFit:
+    """One `fit` of a model with an `OnlineUpdater`: its held-out data, sampler and main phase."""
+
+    model: "Quantizer"
+    updater: OnlineUpdater
+    plan: Plan
+    context: FitContext
+    held_out: Sequences
+    sampler: WindowSampler
+
+    @staticmethod
+    def start(model: "Quantizer", data: Sequences, plan: Plan, context: FitContext) -> "DecoderFit":
+        """Hold out some of the data, and set the model's first weights from the rest."""
+        check_int("batch_size", plan.batch_size, context.ranks.count)
+        rng, held_out, updater = np.random.default_rng(context.seed), data, model.updater
+        assert updater is not None
+        if data.total >= _MIN_VECTORS_TO_SPLIT:
+            data, held_out = data.split(_VALIDATION_SHARE, rng)
+        held_out = held_out.subset(_VALIDATION_VECTORS, _PIECE, rng)
+        x, mask = data.subset(_START_VECTORS, _PIECE, rng).padded(model.template)
+        generator = seeded_generator(context.seed)
+        model.reset_parameters(generator)
+        updater.initialize(x, mask, generator)
+        updater.set_calls(model)
+        context.ranks.copy_from(0, model.state_dict().values())
+        sizes = plan.batch_size, plan.window
+        sampler = WindowSampler(data, updater.normalizer, *sizes, plan.augment, context.seed)
+        return DecoderFit(model, updater, plan, context, held_out, sampler)
+
+    def decoder_phase(
+        self,
+        steps: int,
+        network: list[nn.Parameter],
+        emphasis: Callable[[Search], Tensor | float] = lambda _: 1.0,
+    ) -> Phase:
+        """Train `network` and the codebook. `emphasis` weighs each dimension as the search does."""
+        model, held_out = self.model, self.held_out
+        encode = functools.partial(model.encode, beam=self.plan.beam)
+        return Phase(
+            steps,
+            network=network,
+            codebook=list(self.updater.codebook.parameters()),
+            objective=functools.partial(self._objective, emphasis),
+            state_size=model.state_size,
+            validate=lambda: score(model, held_out, encode).snr_db,
+            is_sound=lambda: not model.state_size or recovers(model, held_out),
+            draw_stages=functools.partial(draw_stages, model.stages, self.plan.stage_dropout),
         )
-        return [decoder]
 
-    def _decoder_objective(
-        self, plan: Plan, ranks: Ranks, batch: Batch, state: Tensor, stages: int
+    def run(self, *phases: Phase) -> None:
+        """Train, and keep the weights that validate best."""
+        rate, temperature = self.plan.learning_rate, self.plan.temperature
+        Trainer(self.model, phases, self.sampler, rate, temperature, self.context).run()
+        self.updater.codebook.pending.zero_()
+
+    def _objective(
+        self, emphasis: Callable[[Search], Tensor | float], batch: Batch, state: Tensor, stages: int
     ) -> Outcome:
         """Search for codes, then measure the error with those codes held fixed."""
-        z, mask = batch.z, batch.mask
-        self.codewords.apply_pending()
-        search = self.search_settings(plan.beam, plan.window, stages)
-        codes, decoded = self._quantize(z, mask, state, search)
-        usual = mask & ~batch.shocked[:, None]
-        self._tend_codewords(z, usual, codes, decoded, ranks, follow=False, revive=True)
-        errors = decoded.output - z
-        counted = usual.where(usual.any(), mask)
-        typical = masked_mean(errors.detach().square().mean(-1), counted).clamp(min=1e-10)
-        relative = (errors * self._emphasis(search)).square().mean(-1) / typical
-        # Rare large errors are mostly noise, so past a point a frame pulls no harder. Shocked
-        # frames, however badly coded, pull less still.
-        size = relative.detach()
-        weights = torch.where(usual, (size / _ROBUST_FROM).clamp(min=1).rsqrt(), 1 / (1 + size))
-        loss = masked_mean(weights * relative, mask)
-        used, perplexity = self.usage()
+        codebook, ranks = self.updater.codebook, self.context.ranks
+        codebook.apply_pending()
+        search = self.model.search_settings(self.plan.beam, self.plan.window, stages)
+        codes, decoded = self.model._quantize(batch.z, batch.mask, state, search)
+        is_usual = batch.mask & ~batch.is_outlier[:, None]
+        codebook.update(batch.z, is_usual, codes, decoded, ranks, k_means=False, revive=True)
+
+        errors = decoded.output - batch.z
+        measured = torch.where(is_usual.any(), is_usual, batch.mask)  # a batch may be all outliers
+        mse = masked_mean(errors.detach().square().mean(-1), measured).clamp(min=1e-10)
+        # Relative to the mean, so that the gradient has the same size at any SNR.
+        relative_errors = (errors * emphasis(search)).square().mean(-1) / mse
+        weights = _robust_weights(relative_errors.detach(), is_usual)
+        loss = masked_mean(weights * relative_errors, batch.mask)
+
+        used, perplexity = codebook.usage()
         metrics = {
-            "loss": typical,
-            "train_snr_db": -10 * typical.log10(),
+            "loss": mse,
+            "train_snr_db": -10 * mse.log10(),
             "code_usage": used.mean(),
             "perplexity": perplexity.mean(),
         }
         return Outcome(loss, decoded.state, metrics)
 
 
-def _part(mask: Tensor | None, index: Any) -> Tensor | None:
-    return None if mask is None else mask[index]
+def _robust_weights(squared_errors: Tensor, is_usual: Tensor) -> Tensor:
+    """Weights that give squared errors the gradient of a robust loss.
 
-
-def _join(parts: list[Decoded], axis: int, state: Tensor) -> Decoded:
-    # Only training reads the gains.
-    gains = [part.gain for part in parts if part.gain is not None and torch.is_grad_enabled()]
-    output = torch.cat([part.output for part in parts], axis)
-    return Decoded(output, state, torch.cat(gains, axis) if gains else None)
-
-
-def last_present(values: Tensor, mask: Tensor | None) -> Tensor:
-    """Each row's value, of `[rows, T, ...]`, at its last present frame, or else at its first."""
-    if mask is None:
-        return values[:, -1]
-    rows = torch.arange(values.shape[0], device=values.device)
-    return values[rows, (mask.long().sum(1) - 1).clamp(min=0)]
-
-
-def next_state(reached: Tensor, state: Tensor, mask: Tensor | None) -> Tensor:
-    """`reached`, `[rows, state_size]`, but `state` still in the rows that have no frame."""
-    return reached if mask is None else reached.where(mask[:, :1], state)
+    Usual frames get Huber's, as rare large errors are mostly noise. Outliers get Cauchy's, which
+    lets them count for less the worse they are coded.
+    """
+    huber = (squared_errors / _HUBER_FROM).clamp(min=1).rsqrt()
+    cauchy = 1 / (1 + squared_errors)
+    return torch.where(is_usual, huber, cauchy)

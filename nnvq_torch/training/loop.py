@@ -1,23 +1,23 @@
-"""The gradient training loop of the neural quantizers."""
+"""The one gradient training loop, of the neural quantizers and the speech models."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from nnvq_torch._utils.seeding import generator
+from nnvq_torch._utils.seeding import seeded_generator
 from nnvq_torch.errors import InputError
 from nnvq_torch.training.annealing import AnnealedOptimizer
-from nnvq_torch.training.context import Fitting, Snapshot, prefixed, section
-from nnvq_torch.training.sampling import Batch, Streams
+from nnvq_torch.training.context import FitContext, Snapshot, prefixed, section
+from nnvq_torch.training.sampling import Batch, WindowSampler
 
 _VALIDATIONS = 10  # in each phase
 _CHECKPOINTS = 40  # in each phase, or more if that would leave over _MAX_UNSAVED steps
 _MAX_UNSAVED = 250
-_UNSOUND_DB = 1000.0
+_UNSOUND_DB = 1000.0  # taken off the score of weights that fail `is_sound`
 _WEIGHT_DECAY = 0.05
 _NETWORK_TEMPERATURE = 0.01  # as a share of the codebook's
 
@@ -52,60 +52,54 @@ class Trainer:
     """Runs phases in turn with Adam, a falling learning rate and transient annealing noise."""
 
     model: nn.Module
-    phases: list[Phase]
-    streams: Streams
+    phases: Sequence[Phase]
+    sampler: WindowSampler
     learning_rate: float
     temperature: float
-    fitting: Fitting
+    context: FitContext
 
     def run(self) -> None:
-        """Train, from the stored snapshot if there is one."""
-        snapshot = self.fitting.snapshot()
+        """Train, from the context's snapshot if it has one."""
+        self.context.expect(sum(phase.steps for phase in self.phases))
         first = 0
-        for phase in self.phases:
-            if snapshot is None or snapshot.notes["step"] <= first + phase.steps:
-                _PhaseRun(self, phase, first, snapshot).run()
-                snapshot = None
-            first += phase.steps
+        with torch.enable_grad():
+            for phase in self.phases:
+                if not self.context.skips(phase.steps):
+                    _PhaseRun(self, phase, first).run()
+                first += phase.steps
         self.model.zero_grad()
 
 
 class _PhaseRun:
-    """One phase's optimizer, stream states and best weights."""
+    """One phase's optimizer, stream states and best weights. `first` steps came before it."""
 
-    def __init__(
-        self, trainer: Trainer, phase: Phase, first: int, snapshot: Snapshot | None
-    ) -> None:
-        self.fitting, self.ranks = trainer.fitting, trainer.fitting.ranks
+    def __init__(self, trainer: Trainer, phase: Phase, first: int) -> None:
+        self.context, self.ranks = trainer.context, trainer.context.ranks
         self.trainer, self.phase, self.first, self.model = trainer, phase, first, trainer.model
         self.parameters = [p for p in phase.network + phase.codebook if p.requires_grad]
         self.optimizer = self._make_optimizer()
-        count, ranks = len(trainer.streams.cursors["offset"]), self.ranks
-        self.rows = slice(
-            count * ranks.rank // ranks.count, count * (ranks.rank + 1) // ranks.count
-        )
-        self.states = self.parameters[0].new_zeros((count, phase.state_size))
-        self.done, self.best_score = 0, -math.inf
+        self.rows = self.ranks.own_rows(len(trainer.sampler))
+        self.states = self.parameters[0].new_zeros((len(trainer.sampler), phase.state_size))
+        self.best_score = -math.inf
         self.best: dict[str, Tensor] = {}
-        if snapshot is None:
+
+    def run(self) -> None:
+        context, phase, start = self.context, self.phase, self.context.step
+        if (snapshot := context.resume()) is not None:
+            self._restore(snapshot)
+        else:
             if phase.prepare:
                 phase.prepare()
             self._validate()
-        else:
-            self._restore(snapshot)
-
-    def run(self) -> None:
-        steps, trainer = self.phase.steps, self.trainer
-        total = sum(phase.steps for phase in trainer.phases)
-        save_every = min(_MAX_UNSAVED, max(10, steps // _CHECKPOINTS))
-        while self.done < steps:
-            metrics = self._step()
-            self.done += 1
-            if (steps - self.done) % max(10, steps // _VALIDATIONS) == 0:
-                metrics[self.phase.score_name] = self._validate()
-            if self.fitting.checkpoints and self.done % save_every == 0:
-                self.fitting.checkpoints.write(self._snapshot())
-            self.fitting.report(self.first + self.done, {**metrics, "total_steps": total})
+        validate_every = max(10, phase.steps // _VALIDATIONS)
+        save_every = min(_MAX_UNSAVED, max(10, phase.steps // _CHECKPOINTS))
+        for done in range(context.step - start + 1, phase.steps + 1):
+            metrics = self._step(done - 1)
+            if (phase.steps - done) % validate_every == 0:
+                metrics[phase.score_name] = self._validate()
+            if context.checkpoints is not None and done % save_every == 0:
+                self._save(start + done)
+            context.report(metrics)
         self.model.load_state_dict(self.best)
 
     def _make_optimizer(self) -> AnnealedOptimizer:
@@ -125,28 +119,26 @@ class _PhaseRun:
             adam,
             total_steps=phase.steps,
             temperature=trainer.temperature,
-            seed=self.fitting.seed,
+            seed=self.context.seed,
             transient=True,
         )
 
-    def _step(self) -> dict[str, float]:
-        trainer, step = self.trainer, self.first + self.done
-        progress = self.done / self.phase.steps
-        rate = trainer.learning_rate * min(0.05 + 20 * progress, 1, 1.5 * (1 - progress))
+    def _step(self, done: int) -> dict[str, float]:
+        trainer, step = self.trainer, self.first + done
+        rate = trainer.learning_rate * _rate_share(done / self.phase.steps)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
-        batch = trainer.streams.batch(step, self.rows)
-        state = self.states[self.rows].masked_fill(batch.fresh[:, None], 0)
-        stages = self.phase.draw_stages(generator(self.fitting.seed, step))
+        batch = trainer.sampler.batch(step, self.rows)
+        state = self.states[self.rows].masked_fill(batch.restarts[:, None], 0)
+        stages = self.phase.draw_stages(seeded_generator(self.context.seed, step))
         loss, state, metrics = self.phase.objective(batch, state, stages)
         self.states[self.rows] = state.detach()
         norm = self._set_gradients(loss / self.ranks.count)
         self.optimizer.step()
         # The figures are read together, once all of the step's work has been started.
-        size, *values = torch.stack(
-            [norm, *(value.to(norm) for value in metrics.values())]
-        ).tolist()
-        if not math.isfinite(size):
+        figures = torch.stack([norm, *(value.to(norm) for value in metrics.values())])
+        gradient_norm, *values = figures.tolist()
+        if not math.isfinite(gradient_norm):
             raise InputError(f"training diverged at step {step}: lower the learning rate")
         schedule = {"learning_rate": rate, "temperature": self.optimizer.temperature}
         return dict(zip(metrics, values, strict=True)) | schedule
@@ -165,9 +157,9 @@ class _PhaseRun:
     def _validate(self) -> float:
         self.optimizer.shift_transient_noise(-1)
         score = self.phase.validate()
-        merit = score - (
-            _UNSOUND_DB if score > self.best_score and not self.phase.is_sound() else 0
-        )
+        merit = score
+        if score > self.best_score and not self.phase.is_sound():
+            merit -= _UNSOUND_DB
         # Ranks on unlike hardware must still keep the same weights.
         agreed = self.states.new_tensor(merit)
         self.ranks.copy_from(0, [agreed])
@@ -177,31 +169,36 @@ class _PhaseRun:
         self.optimizer.shift_transient_noise(1)
         return score
 
-    def _snapshot(self) -> Snapshot:
+    def _save(self, step: int) -> None:
         states = torch.zeros_like(self.states)
         states[self.rows] = self.states[self.rows]
         self.ranks.add_up([states])
         optimizer = self.optimizer.state_dict()
         cursors = {
             name: torch.from_numpy(value.copy())
-            for name, value in self.trainer.streams.cursors.items()
+            for name, value in self.trainer.sampler.cursors().items()
         }
         tensors = {"states": states} | prefixed("cursors", cursors)
         tensors |= prefixed("model", self.model.state_dict()) | prefixed("best", self.best)
         tensors |= prefixed("noise", optimizer["anneal_noise"])
         for index, moments in optimizer["state"].items():
             tensors |= prefixed(f"optimizer/{index}", moments)
-        notes = {"groups": optimizer["param_groups"], "moments": list(optimizer["state"])}
-        return Snapshot(tensors, notes | {"step": self.first + self.done, "best": self.best_score})
+        groups, indices = optimizer["param_groups"], list(optimizer["state"])
+        self.context.save(tensors, step, groups=groups, moments=indices, best=self.best_score)
 
     def _restore(self, snapshot: Snapshot) -> None:
         tensors, notes = snapshot
-        self.done, self.best_score = notes["step"] - self.first, notes["best"]
+        self.best_score = notes["best"]
         self.states.copy_(tensors["states"])
         self.best = section("best", tensors)
         self.model.load_state_dict(section("model", tensors))
         for name, value in section("cursors", tensors).items():
-            self.trainer.streams.cursors[name][:] = value.numpy()
+            self.trainer.sampler.cursors()[name][:] = value.numpy()
         moments = {index: section(f"optimizer/{index}", tensors) for index in notes["moments"]}
         stored = {"state": moments, "param_groups": notes["groups"]}
         self.optimizer.load_state_dict(stored | {"anneal_noise": section("noise", tensors)})
+
+
+def _rate_share(progress: float) -> float:
+    """The learning rate's schedule: it warms up for 5% of a phase, and falls for the last 2/3."""
+    return min(0.05 + 20 * progress, 1, 1.5 * (1 - progress))

@@ -1,4 +1,4 @@
-"""Training batches: many cursors that walk through the data, a window at a time."""
+"""Training batches: many streams that walk through the data, a window at a time."""
 
 from typing import NamedTuple
 
@@ -7,97 +7,84 @@ import torch
 from torch import Tensor
 
 from nnvq_torch.data.sequences import Sequences
-from nnvq_torch.layers.normalizer import Units
+from nnvq_torch.layers.normalizer import Normalizer
+from nnvq_torch.training.augmentation import Augmentation
 
-_MEAN_VISIT = 1000  # frames that a cursor stays in one place
-_SHOCK_SHARE = 0.02  # of visits: silence, overload or a level far outside the data
-_LEVEL_FRAMES = 256  # the span over which a level is measured
-_MAX_LOG_GAIN = 1.6
-_MAX_FLIP_SHARE = 0.15
-_FEW_SEQUENCES, _MAX_REACH = 30, 3.0
+_MEAN_VISIT = 1000  # frames that a stream stays in one place
+_MAX_JUMP_SHARE = 0.5  # of the moves, which keep their state and so look like a jump in the signal
 
 
 class Batch(NamedTuple):
-    """One window from each cursor, in the model's units."""
+    """One normalized window from each stream."""
 
     z: Tensor  # [rows, T, dim]
     mask: Tensor  # [rows, T]
-    fresh: Tensor  # [rows], true where the stream's state starts again
-    shocked: Tensor  # [rows], true where the stream has been taken far outside the data
+    restarts: Tensor  # [rows], true where the stream's state starts again
+    is_outlier: Tensor  # [rows], true where augmentation took the stream far outside the data
 
 
-class Streams:
-    """Cursors into `data`, whose windows follow each other so that state can be carried over.
+class WindowSampler:
+    """Streams whose windows follow each other, so that a decoder's state can be carried over.
 
-    Each visit gets a random level and gains. They vary about as much as they do within the data,
-    times `augment`, so a stationary source is left alone. A few recordings show only part of what
-    later ones will hold, so their gains reach further, and may flip the sign. A few visits are far
-    outside the data, to teach the model to recover. All ranks draw the same numbers, and read their
-    own `rows`.
+    Now and then a stream moves to a random place, and gets new conditions from `Augmentation`. All
+    ranks draw the same numbers, and read their own rows.
     """
 
     def __init__(
-        self, data: Sequences, units: Units, count: int, window: int, augment: float, seed: int
+        self,
+        data: Sequences,
+        normalizer: Normalizer,
+        streams: int,
+        window: int,
+        augment: float,
+        seed: int,
     ) -> None:
-        self._data, self._units = data, units
-        self._window, self._augment, self._seed = window, augment, seed
-        self._levels, self._activities = self._measure_variety()
-        self._reach = augment * min(max(_FEW_SEQUENCES / len(data), 0.5), _MAX_REACH)
-        self.cursors = {
-            "sequence": np.zeros(count, np.int64),
-            "offset": np.full(count, data.lengths[0]),
-            "gain": np.ones((count, data.dim), np.float32),
-            "level": np.zeros((count, data.dim), np.float32),
-            "shocked": np.zeros(count, bool),
+        self._data, self._normalizer, self._window, self._seed = data, normalizer, window, seed
+        self._augmentation = Augmentation(data, normalizer, augment, seed)
+        self._sequence = np.zeros(streams, np.int64)
+        self._position = np.full(streams, data.lengths[0])  # at the end, so that all move at once
+        self._gain = np.ones((streams, data.dim), np.float32)
+        self._offset = np.zeros((streams, data.dim), np.float32)
+        self._is_outlier = np.zeros(streams, bool)
+
+    def __len__(self) -> int:
+        return len(self._sequence)
+
+    def cursors(self) -> dict[str, np.ndarray]:
+        """The arrays that say where the streams are, under their names in a snapshot."""
+        return {
+            "sequence": self._sequence,
+            "offset": self._position,
+            "gain": self._gain,
+            "level": self._offset,
+            "shocked": self._is_outlier,
         }
 
     def batch(self, step: int, rows: slice) -> Batch:
-        """The next window of the cursors `rows`."""
-        fresh = self._move(np.random.default_rng([self._seed, step]))
-        sequence, offset, gain, level, shocked = (values[rows] for values in self.cursors.values())
-        like = self._units.mean
-        x, mask = self._data.parts(sequence, offset, self._window).padded(like)
-        self.cursors["offset"] += self._window
-        gains, levels = torch.from_numpy(np.stack([gain, level])).to(like)
-        z = torch.addcmul(levels[:, None], self._units.normalise(x), gains[:, None])
-        return Batch(z, mask, *torch.from_numpy(np.stack([fresh[rows], shocked])).to(like.device))
+        """The next window of the streams `rows`."""
+        restarts = self._move(np.random.default_rng([self._seed, step]))
+        template = self._normalizer.mean
+        windows = self._data.parts(self._sequence[rows], self._position[rows], self._window)
+        x, mask = windows.padded(template)
+        self._position += self._window
+        # Stacked, so that each pair takes one copy to a GPU.
+        conditions = np.stack([self._gain[rows], self._offset[rows]])[:, :, None]
+        flags = np.stack([restarts[rows], self._is_outlier[rows]])
+        gain, offset = torch.from_numpy(conditions).to(template)
+        z = torch.addcmul(offset, self._normalizer.normalize(x), gain)
+        return Batch(z, mask, *torch.from_numpy(flags).to(template.device))
 
     def _move(self, rng: np.random.Generator) -> np.ndarray:
-        """Send some cursors to new places. Returns which ones also forget their state."""
-        sequence, offset, gain, level, shocked = self.cursors.values()
-        ended = offset >= self._data.lengths[sequence]
-        moves = ended | (rng.random(len(ended)) < max(1, self._reach) * self._window / _MEAN_VISIT)
+        """Send some streams to new places. Returns which ones also forget their state."""
+        ended = self._position >= self._data.lengths[self._sequence]
+        chance = max(1, self._augmentation.gain_strength) * self._window / _MEAN_VISIT
+        moves = ended | (rng.random(len(self)) < chance)
         count = int(moves.sum())
         if not count:
             return moves
-        sequence[moves], start = self._data.locate(rng.integers(self._data.total, size=count))
-        offset[moves] = start // self._window * self._window
-        gain[moves], level[moves], shocked[moves] = self._draw_conditions(count, rng)
-        # Keeping the state across a move makes it a sudden jump within one stream.
-        return ended | (moves & (rng.random(len(moves)) >= min(0.5, self._augment)))
-
-    def _draw_conditions(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-        first, second = rng.integers(len(self._levels), size=(2, count))
-        level = (
-            self._augment * (self._levels[first] - self._levels[second]) * rng.random((count, 1))
-        )
-        log_gain = (self._activities[first] - self._activities[second]) * rng.random((count, 1))
-        log_gain = (self._reach * log_gain).clip(-_MAX_LOG_GAIN, _MAX_LOG_GAIN)
-        shocked = rng.random(count) < _SHOCK_SHARE * self._augment
-        log_gain[shocked] = rng.uniform(-4, 2, (shocked.sum(), 1))
-        level[shocked] = rng.standard_normal(level[shocked].shape)
-        level[shocked] *= rng.uniform(0, 3, (shocked.sum(), 1))
-        flip_share = (self._reach - 1) * self._activities.std(0).mean() / 3
-        flipped = rng.random((count, 1)) < min(flip_share, _MAX_FLIP_SHARE)
-        return np.where(flipped, -1, 1) * np.exp(log_gain), level, shocked
-
-    def _measure_variety(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and the log activity of each dimension, in long pieces of the data."""
-        rng = np.random.default_rng(self._seed)
-        pieces = self._data.subset(256 * _LEVEL_FRAMES, _LEVEL_FRAMES, rng)
-        pieces = pieces.select(pieces.lengths == _LEVEL_FRAMES)
-        if len(pieces) < 2:
-            return np.zeros((1, self._data.dim)), np.zeros((1, self._data.dim))
-        z = self._units.tame(pieces.padded(self._units.mean)[0])
-        activity = z.diff(dim=1).square().mean(1).clamp(min=1e-8).log() / 2
-        return z.mean(1).cpu().numpy(), activity.cpu().numpy()
+        self._sequence[moves], start = self._data.locate(rng.integers(self._data.total, size=count))
+        self._position[moves] = start // self._window * self._window
+        conditions = self._augmentation.draw(count, rng)
+        self._gain[moves], self._offset[moves], self._is_outlier[moves] = conditions
+        jumps = rng.random(len(self)) < min(_MAX_JUMP_SHARE, self._augmentation.strength)
+        return ended | (moves & ~jumps)

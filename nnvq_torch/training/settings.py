@@ -1,6 +1,6 @@
 """The options of `fit`, which are also the `train` section of a config."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Self
 
 from nnvq_torch.errors import InputError, check_float, check_int
@@ -8,7 +8,18 @@ from nnvq_torch.errors import InputError, check_float, check_int
 
 @dataclass(frozen=True)
 class FitSettings:
-    """None leaves a choice to the model. `CodebookVQ` has only `steps` and `temperature`."""
+    """The settings that `Quantizer.fit` was given. None leaves a choice to the model.
+
+    Args:
+        steps: Gradient steps; Lloyd steps for `CodebookVQ`; refining steps for a tree.
+        temperature: The starting variance of the annealing noise.
+        batch_size: Streams in a batch.
+        window: Frames of each stream in a batch.
+        learning_rate: The peak rate.
+        beam: The beam of the search during training.
+        stage_dropout: The share of steps that use fewer stages.
+        augment: The strength of the random offsets and gains; 0 turns them off.
+    """
 
     steps: int | None = None
     temperature: float | None = None
@@ -34,15 +45,24 @@ class FitSettings:
             check, low, high = limits[name]
             check(name, value, low, high)
 
-    @classmethod
-    def of(cls, options: dict[str, Any], allowed: tuple[str, ...] | None = None) -> Self:
-        """Settings from keyword arguments, of which only `allowed` (default: all) may be set."""
-        allowed = allowed or tuple(field.name for field in fields(cls))
-        for name in options:
-            if name not in allowed:
+    def check_options(self, allowed: tuple[str, ...] | None) -> Self:
+        """Refuse settings that a model has no use for.
+
+        Args:
+            allowed: The model's `fit_options`; None is all.
+
+        Returns:
+            These settings.
+        """
+        for name in self.given():
+            if allowed is not None and name not in allowed:
                 raise InputError(f"this model trains with {', '.join(allowed)}, but not {name}")
-        return cls(**options)
+        return self
 
     def given(self) -> dict[str, Any]:
-        """The settings that are not None."""
+        """The settings that were chosen.
+
+        Returns:
+            Those that are not None, by name.
+        """
         return {name: value for name, value in vars(self).items() if value is not None}

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from nnvq_torch import genetic_clusters
-from nnvq_torch._utils.seeding import generator
+from nnvq_torch._utils.seeding import seeded_generator
 from nnvq_torch.clustering.genetic import (
     Clusterings,
     Evolution,
@@ -46,7 +46,7 @@ def test_the_paper_fitness_by_hand():
 def test_the_best_fitness_rises_and_never_falls():
     best = []
     evolution = Evolution(distortion_fitness, population=15, generations=25, lloyd_steps=1)
-    evolution.run(one_set(torch.randn(300, 3), 12), generator(0), best.append)
+    evolution.run(one_set(torch.randn(300, 3), 12), seeded_generator(0), best.append)
     assert torch.tensor(best).diff().min() > -1e-4 and best[-1] > best[0] + 0.1
 
 

@@ -16,10 +16,10 @@ def check_sums(form, rows, dim, size):
     torch.testing.assert_close(sums[1, 0], x[codes[:, 1] == 0].sum(0), atol=1e-4, rtol=1e-4)
     assert counts[1, 0] == (codes[:, 1] == 0).sum()
     labels = codes[:, 0].clamp(min=0)
-    counts, pull, errors, _ = assert_as_torch(form, add_up_cells, x, labels, codebooks[0])
+    counts, offset_sums, errors, _ = assert_as_torch(form, add_up_cells, x, labels, codebooks[0])
     torch.testing.assert_close(errors, (x - codebooks[0, labels]).square().sum(1))
     torch.testing.assert_close(
-        pull.sum(0) + counts.float() @ codebooks[0], x.sum(0), atol=1e-3, rtol=0
+        offset_sums.sum(0) + counts.float() @ codebooks[0], x.sum(0), atol=1e-3, rtol=0
     )
 
 

@@ -12,7 +12,7 @@ from tests.kernels.forms import convert, each_form, for_each_form, in_form, in_t
 @torch.no_grad()
 def random_model(dim, size, stages, hidden):
     model = PredictiveNNVQ(dim, size, stages=stages, hidden=hidden).eval()
-    model.head.draw_weights(None)
+    model.head.reset_parameters(None)
     model.predictor.matrices.normal_(std=0.4 / dim**0.5)
     model.predictor.emphasis.uniform_(1, 1.5)
     model.predictor.innovation.fill_(0.6)
@@ -50,9 +50,9 @@ def equations(model, codes):
         size = model.predictor.innovation if started else 1
         first = first @ a + size * shift + size * log_scale.exp() * c
         later = later @ b + size * log_scale.exp() * sum(rest)
-        keep, value = block(model.cell, c).chunk(2)
-        keep = 0.999 * keep.tanh()
-        h, started = keep * h + (1 - keep**2).sqrt() * value, torch.ones(1)
+        decay, value = block(model.cell, c).chunk(2)
+        decay = 0.999 * decay.tanh()
+        h, started = decay * h + (1 - decay**2).sqrt() * value, torch.ones(1)
         outputs.append(first + later)
     return torch.stack(outputs), torch.cat([started, h, first, later])
 

@@ -19,10 +19,10 @@ def problem(rows, frames, size):
 def test_the_torch_forms_and_the_gradient_equal_their_loops(rows, frames, size):
     torch.manual_seed(frames)
     gates, start, matrix = (part.double().requires_grad_() for part in problem(rows, frames, size))
-    keep, drive = gates.unbind(2)
+    decay, drive = gates.unbind(2)
     linear = step_by_step(lambda t, y: y @ matrix + drive[:, t], frames, start)
     torch.testing.assert_close(matrix_scan(drive, matrix, start), linear[:, 1:])
-    gated = step_by_step(lambda t, h: keep[:, t] * h + drive[:, t], frames, start)[:, :-1]
+    gated = step_by_step(lambda t, h: decay[:, t] * h + drive[:, t], frames, start)[:, :-1]
     upstream = torch.randn_like(gated)
     results = [
         (y, torch.autograd.grad(y, (gates, start), upstream))

@@ -101,7 +101,7 @@ def test_long_input_is_worked_on_in_blocks(model, x, frames, monkeypatch):
     mask = torch.rand(3, 21, device=x.device) < 0.8
     codes = model.encode(x, mask)
     output = model.decode(codes)
-    monkeypatch.setattr("nnvq_torch.training.decoder.block_elements", lambda _: frames)
+    monkeypatch.setattr("nnvq_torch.layers.frames.block_elements", lambda _: frames)
     monkeypatch.setattr("nnvq_torch.kernels.beam._MAX_PIECES", frames)
     for module in ("stage_search", "recurrent_search", "descent"):
         monkeypatch.setattr(f"nnvq_torch.kernels.{module}.block_elements", lambda _: 1)
@@ -209,7 +209,6 @@ def test_bad_input_is_named_and_changes_nothing(start, request, kind, x):
         r"beam must be .* got 0": lambda: model.encode(x, beam=0),
         r"stages must be .* got 9": lambda: model.encode(x, stages=9),
         r"steps must be .* got 0": lambda: model.fit(x, steps=0),
-        r"but not stpes": lambda: model.fit(x, stpes=5),
         r"(codebook_size|max_leaves) must be .* got 0": lambda: KINDS[kind](DIM, 0),
         r"dim must be .* got 2.5": lambda: KINDS[kind](2.5, SIZE),
     }
@@ -217,3 +216,9 @@ def test_bad_input_is_named_and_changes_nothing(start, request, kind, x):
         with pytest.raises(ValueError, match=message):
             call()
     assert same(before, weights(model))
+
+
+@pytest.mark.parametrize("kind", ["codebook", "genetic-tree"])
+def test_fit_refuses_a_setting_that_the_model_has_no_use_for(fresh, x):
+    with pytest.raises(ValueError, match=r"trains with steps.* but not window"):
+        fresh.fit(x, window=5)

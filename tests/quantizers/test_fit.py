@@ -156,7 +156,7 @@ def test_the_nnvq_decoder_is_equation_six():
         total = net.input.weight @ word + hidden @ net.contraction() + net.input.bias
         hidden = (1 - torch.exp(-2 * total)) / (1 + torch.exp(-2 * total))
         outputs.append(net.output.weight @ hidden + net.output.bias)
-    torch.testing.assert_close(model.decode(codes), model.units.restore(torch.stack(outputs)))
+    torch.testing.assert_close(model.decode(codes), model.units.denormalize(torch.stack(outputs)))
 
 
 @pytest.mark.parametrize("size", [1e-3, 1.0, 1e3])

@@ -31,7 +31,8 @@ def test_the_rate_penalty_is_on_what_cannot_be_predicted(kind, model, x):
     model.rate_penalty = 0
     without = model(x).loss
     model.rate_penalty = 1
-    share = float((model(x).loss - without).detach() / (x - model.like).square().mean())
+    mean = model.centres[0] if "tree" in kind else model.units.mean
+    share = float((model(x).loss - without).detach() / (x - mean).square().mean())
     assert share == (pytest.approx(0.45, abs=0.2) if "predictive" in kind else pytest.approx(1))
 
 

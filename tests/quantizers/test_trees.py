@@ -67,7 +67,7 @@ def test_the_general_tree_beats_the_binary_ones(device):
 
 def test_a_wide_beam_is_a_full_search():
     model, x = BinaryTreeVQ(4, max_leaves=50).fit(signal(1, 900)), signal(1, 200, seed=1)[0]
-    full = torch.cdist(x, model.first_codebook()).argmin(1)
+    full = torch.cdist(x, model.tree.codebook).argmin(1)
     assert torch.equal(model.encode(x, beam=50)[:, 0], full)
     assert not torch.equal(model.encode(x)[:, 0], full)
 

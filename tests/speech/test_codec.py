@@ -14,7 +14,7 @@ from nnvq_torch import InputError, SpeechCodec, compress, decompress, load, snr_
 from nnvq_torch.checkpoint import fingerprint
 from nnvq_torch.cli import main
 from nnvq_torch.speech import shipped
-from nnvq_torch.speech.level import normalise
+from nnvq_torch.speech.level import normalize
 from nnvq_torch.speech.quality import quality
 from tests.compression.test_damage import EDITS, edited, opened, sealed
 from tests.support import voice
@@ -52,10 +52,10 @@ def test_each_model_keeps_its_rate_and_more_bits_sound_better(device):
 def test_the_decoder_rebuilds_the_encoders_excitation(device):
     codec = load("speech-high").to(device)
     x = voice(2).view(2, -1).to(device)
-    _, _, residual, estimates, side = codec._prepare(normalise(x)[1], None, codec.beam)
+    _, _, residual, estimates, side = codec._prepare(normalize(x)[1], None, codec.beam)
     found = codec.celp.search(residual, estimates, side, codec.beam).excitation.transpose(0, 1)
     with torch.no_grad():
-        rebuilt = codec.synthesise(codec.encode(x))[1]
+        rebuilt = codec._synthesise(codec.encode(x))[1]
     torch.testing.assert_close(rebuilt, found.flatten(1), atol=1e-3, rtol=0)
 
 

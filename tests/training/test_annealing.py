@@ -153,7 +153,7 @@ def test_transient_noise_is_removed_after_resuming_on_another_device(device, mon
     assert moved.std() > 0.3
     # Another device draws other numbers from the same seed.
     monkeypatch.setattr(
-        "nnvq_torch.training.annealing.generator", lambda *_, **__: torch.Generator()
+        "nnvq_torch.training.annealing.seeded_generator", lambda *_, **__: torch.Generator()
     )
     resumed = annealed(moved)
     resumed.load_state_dict(optimizer.state_dict())

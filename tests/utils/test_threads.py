@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nnvq_torch import CodebookVQ
-from nnvq_torch.kernels import threads
+from nnvq_torch._utils import threads
 from nnvq_torch.kernels.numba.threads import WORK_A_THREAD, share_rows
 from tests.kernels.test_forms import python
 from tests.support import signal

@@ -14,13 +14,10 @@ from nnvq_torch.search.tree import Tree
 _COVARIANCE_VECTORS = 1 << 14
 
 
-def refine(growth: Growth, beam: int, steps: int, generalise: bool) -> None:
-    """Lloyd steps on the leaves, through the tree's own search.
-
-    `generalise` aims at unseen data rather than the training data, by shrinking the leaves.
-    """
+def refine(growth: Growth, beam: int, steps: int) -> None:
+    """Lloyd steps on the leaves, through the tree's own search."""
     for _ in range(steps):
-        tree = _recentred(growth, generalise)
+        tree = _recentred(growth)
         growth.adopt(tree, tree.descend(growth.x, beam))
 
 
@@ -33,7 +30,7 @@ def trade_for_bits(growth: Growth, beam: int, steps: int, allowance: float) -> N
     mean_error = float(growth.cells.errors.mean())
     most, price = mean_error * (1 + allowance), allowance**0.5 * mean_error
     for _ in range(steps):
-        before, tree = (growth.tree, growth.labels), _recentred(growth, generalise=True)
+        before, tree = (growth.tree, growth.labels), _recentred(growth)
         penalties = price / unit(tree.centres) ** 2 * _extra_bits(tree, growth.cells.counts)
         tree = replace(tree, penalties=penalties)
         growth.adopt(tree, tree.descend(growth.x, beam))
@@ -58,10 +55,11 @@ def enforce_goal(growth: Growth, beam: int, max_leaves: int | None) -> None:
     raise InputError("max_distortion is finer than the precision of the data: raise it")
 
 
-def _recentred(growth: Growth, generalise: bool) -> Tree:
+def _recentred(growth: Growth) -> Tree:
+    """Leaves move to their means. With no goal to keep on the training data, they also shrink."""
     tree, cells = growth.tree, growth.cells
     centres = cells.centroids()
-    if generalise and is_scarce(len(growth.x), growth.x.shape[1], len(tree.leaves)):
+    if growth.goal is None and is_scarce(len(growth.x), growth.x.shape[1], len(tree.leaves)):
         reached = cells.counts > 0
         rows = slice(None, None, 1 + len(growth.x) // _COVARIANCE_VECTORS)
         offsets = growth.x[rows] - centres[growth.labels[rows]]

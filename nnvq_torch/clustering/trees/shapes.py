@@ -1,5 +1,7 @@
 """Which leaves to split, and how many ways: a general tree, and the two binary ones."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,7 @@ _SHARE_POWER = 0.3  # leaves go with distortion / count ** this: sparse nodes ne
 _OVERGROWTH = 3  # how many times too many leaves are grown for pruning
 
 
-def grow_general(growth: Growth, max_leaves: int | None) -> None:
+def grow_general(growth: Growth, max_leaves: int | None) -> Tree:
     """Split level by level. Each node shares out its quota of leaves among its children."""
     quotas = growth.labels.new_full((1,), max_leaves or 0)
     while (coarse := growth.too_coarse()).any() and not growth.stuck:
@@ -21,13 +23,14 @@ def grow_general(growth: Growth, max_leaves: int | None) -> None:
             continue
         spare = max_leaves - len(growth.tree.leaves)
         if spare == 0:
-            return
+            break
         if not (coarse & (quotas > 1)).any():  # quota that some nodes could not use
             worst = (growth.cells.distortions * coarse).topk(min(spare, int(coarse.sum()))).indices
             quotas = torch.ones_like(quotas).index_fill_(0, worst, 2)
         nodes = (coarse & (quotas > 1)).nonzero()[:, 0]
         growth.split(nodes, _fan_out(quotas[nodes]))
         quotas = _share_out(quotas, growth)
+    return growth.tree
 
 
 def grow_binary(growth: Growth, max_leaves: int | None, prune: bool) -> Tree:
@@ -53,9 +56,8 @@ def grow_binary(growth: Growth, max_leaves: int | None, prune: bool) -> Tree:
 
 def _fan_out(quotas: Tensor) -> Tensor:
     """Children for each quota, so as to reach it in few levels of about equal width."""
-    levels = (
-        (quotas / (MAX_CHILDREN / FAN_OUT)).log2() / torch.tensor(FAN_OUT, device="cpu").log2()
-    ).ceil()
+    narrowed = quotas / (MAX_CHILDREN / FAN_OUT)  # the last level may be twice as wide
+    levels = (narrowed.log2() / math.log2(FAN_OUT)).ceil()
     even = (quotas ** (1 / levels.clamp(min=1))).round().long().clamp(max=FAN_OUT)
     return torch.where(quotas <= MAX_CHILDREN, quotas, even)
 

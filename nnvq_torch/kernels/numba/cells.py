@@ -53,16 +53,16 @@ def _cell_sums(values: Floats, codes: Ints, size: int) -> tuple[Floats, Ints]:
 @summing_kernel
 def _add_up_cells(x: Floats, labels: Ints, centres: Floats) -> tuple[np.ndarray, ...]:
     counts, distortions = np.zeros(len(centres), np.int64), np.zeros(len(centres), np.float64)
-    pull, errors = np.zeros_like(centres), np.zeros(len(x), np.float32)
+    offset_sums, errors = np.zeros_like(centres), np.zeros(len(x), np.float32)
     for row in range(len(x)):
         if labels[row] < 0:
             continue
         cell, error = np.uint64(labels[row]), np.float32(0)
         for d in range(x.shape[1]):
             offset = x[row, d] - centres[cell, d]
-            pull[cell, d] += offset
+            offset_sums[cell, d] += offset
             error += offset * offset
         errors[row] = error
         counts[cell] += 1
         distortions[cell] += error
-    return counts, pull, errors, distortions
+    return counts, offset_sums, errors, distortions

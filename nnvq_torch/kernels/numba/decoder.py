@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnvq_torch.kernels.decoder import MAX_KEEP, MEMORY_RANGE, OUTPUT_RANGE
+from nnvq_torch.kernels.decoder import MAX_DECAY, MEMORY_RANGE, OUTPUT_RANGE
 from nnvq_torch.kernels.numba.compiling import (
     Floats,
     allocating_kernel,
@@ -109,15 +109,15 @@ def predict(head: Perceptron, memory: Floats, rows: int, innovation: float) -> N
 
 @inner_kernel
 def memory_gates(cell: Perceptron, word: Floats, gates: Floats) -> None:
-    """Write one codeword's `keep` and `drive` to `gates`, whose rows have a register to spare."""
+    """Write one codeword's `decay` and `drive` to `gates`, whose rows have a register to spare."""
     for d in range(len(word)):
         cell.inputs[0, d] = word[d]
     _apply(cell, np.int64(1))
     half = cell.out.shape[1] // 2
     for at in range(0, half, LANES):
-        keep = splat(MAX_KEEP) * _soft_limit(load(cell.out, at), 1.0)
-        store(gates[0], 1 + at, keep)
-        store(gates[1], 1 + at, square_root(splat(1) - keep * keep) * load(cell.out, half + at))
+        decay = splat(MAX_DECAY) * _soft_limit(load(cell.out, at), 1.0)
+        store(gates[0], 1 + at, decay)
+        store(gates[1], 1 + at, square_root(splat(1) - decay * decay) * load(cell.out, half + at))
     gates[0, 0], gates[1, 0] = 0, 1
     for unit in range(1 + half, gates.shape[1]):
         gates[0, unit] = gates[1, unit] = 0

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nnvq_torch._utils.integers import ceil_div
 from nnvq_torch.kernels.nearest import UNDERFLOW, rounding_share
 from nnvq_torch.kernels.numba.compiling import (
     Floats,
@@ -33,6 +34,7 @@ from nnvq_torch.kernels.numba.lanes import (
     splat,
     store,
 )
+from nnvq_torch.kernels.numba.panels import round_up
 from nnvq_torch.kernels.numba.threads import WORK_A_THREAD, share_rows
 from nnvq_torch.kernels.numba.tiles import ROWS, WORDS, add_tile, aligned, clear, transpose
 
@@ -63,7 +65,7 @@ def _nearest(x: Floats, codebook: Floats, rounding: float, found: Ints) -> None:
         return
     centre, norms, longest = _measure(codebook)
     if paired and _NORMS[0] < longest < _NORMS[1]:
-        weights = np.zeros((len(norms), -(-dim // 2)), np.int32)
+        weights = np.zeros((len(norms), ceil_div(dim, 2)), np.int32)
         unit = _to_pairs(codebook, centre, longest, weights.view(np.int16))
     else:
         weights, unit = _to_floats(codebook, centre, len(norms)), 0.0
@@ -96,7 +98,7 @@ def _measure(codebook: Floats) -> tuple[Floats, Floats, float]:
         for d in range(dim):
             centre[d] += codebook[word, d]
     centre /= np.float32(len(sample))
-    norms, longest = np.full(-(-size // WORDS) * WORDS, np.inf, np.float32), np.float32(0)
+    norms, longest = np.full(round_up(size, WORDS), np.inf, np.float32), np.float32(0)
     for word in range(size):
         norm = np.float32(0)
         for d in range(dim):
@@ -248,10 +250,15 @@ def _search(
 ) -> None:
     columns = aligned(weights.shape[1])
     spare = np.zeros((ROWS, weights.shape[1] if unit else 0), np.float32)
-    ranked, lengths, groups = aligned(4), aligned(1)[0], aligned(-(-len(norms) // _GROUP))
+    ranked, lengths, groups = (
+        aligned(4),
+        aligned(1)[0],
+        aligned(round_up(len(norms), _GROUP) // _GROUP),
+    )
     clear(columns)  # a last tile may leave some of these unwritten
     clear(ranked)
-    # Each of two scores has two rounded factors, off by at most half a unit in each dimension.
+    # Rounding to int16 moves a vector by at most sqrt(dim) / 2 units, and so its product with one
+    # of `_LENGTH` by at most `_LENGTH` times that. A gap has two scores of two such factors each.
     coarseness = 2.1 * np.sqrt(x.shape[1]) * _LENGTH
     for first in range(start, stop, ROWS):
         rows = x[first : min(first + ROWS, stop)]
@@ -264,7 +271,7 @@ def _search(
         for row in range(len(rows)):
             best, winner, least = ranked[0, row], np.int64(ranked[2, row]), np.inf
             doubt = coarseness * ranked[3, row]
-            size = 5 * lengths[row] + best + doubt
+            size = 5 * lengths[row] + best + doubt  # 4|a|² + d²; see `rounding_share`
             limit = best + doubt + rounding * size + UNDERFLOW if size < _OVERFLOW else np.inf
             if not ranked[1, row] > limit > -np.inf:
                 winner = np.int64(-1)

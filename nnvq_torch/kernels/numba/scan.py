@@ -63,15 +63,15 @@ def _gated_scan_gradient(
     for row in range(rows):
         grad = np.zeros(size, np.float32)
         for time in range(frames - 1, -1, -1):
-            keep, state, given = gates[row, time, 0], states[row, time], grad_states[row, time]
-            grad_keep, grad_drive = grad_gates[row, time, 0], grad_gates[row, time, 1]
+            decay, state, given = gates[row, time, 0], states[row, time], grad_states[row, time]
+            grad_decay, grad_drive = grad_gates[row, time, 0], grad_gates[row, time, 1]
             # A loop for each array that is written, or they would not be vectorised.
             for unit in range(size):
-                grad_keep[unit] = grad[unit] * state[unit]
+                grad_decay[unit] = grad[unit] * state[unit]
             for unit in range(size):
                 grad_drive[unit] = grad[unit]
             for unit in range(size):
-                grad[unit] = keep[unit] * grad[unit] + given[unit]
+                grad[unit] = decay[unit] * grad[unit] + given[unit]
         for unit in range(size):
             grad_start[row, unit] = grad[unit]
 

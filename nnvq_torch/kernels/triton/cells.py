@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nnvq_torch.kernels.triton.launch import by_rows, ceil_div, launch, power_of_two
+from nnvq_torch._utils.integers import ceil_div
+from nnvq_torch.kernels.triton.launch import by_rows, launch, power_of_two
 
 _TILE = 4096  # values held at once
 # Up to both of these, one launch that reads all the codes for each cell replaces a sort.
@@ -33,13 +34,19 @@ def cell_sums(values: Tensor, codes: Tensor, size: int) -> tuple[Tensor, Tensor]
 def add_up_cells(x: Tensor, labels: Tensor, centres: Tensor) -> tuple[Tensor, ...]:
     """The Triton form of the primitive."""
     (size, dim), span = centres.shape, power_of_two(x.shape[1], 16, 256)
-    pull, counts, spans = x.new_empty((size, dim)), labels.new_empty(size), ceil_div(dim, span)
+    offset_sums, counts, spans = (
+        x.new_empty((size, dim)),
+        labels.new_empty(size),
+        ceil_div(dim, span),
+    )
     errors = x.new_empty((spans, len(x)))
     distortions = x.new_empty((spans, size), dtype=torch.float64)
-    _add_up(x, labels[:, None], pull, counts, span, (centres.contiguous(), errors, distortions))
+    _add_up(
+        x, labels[:, None], offset_sums, counts, span, (centres.contiguous(), errors, distortions)
+    )
     return (
         counts,
-        pull,
+        offset_sums,
         *(parts[0] if spans == 1 else parts.sum(0) for parts in (errors, distortions)),
     )
 

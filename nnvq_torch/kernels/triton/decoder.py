@@ -4,11 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nnvq_torch._utils.integers import ceil_div
 from nnvq_torch.kernels import decoder
-from nnvq_torch.kernels.triton.launch import ceil_div, launch
+from nnvq_torch.kernels.triton.launch import launch
 from nnvq_torch.kernels.triton.products import Tile, product
 
-_MAX_KEEP = tl.constexpr(decoder.MAX_KEEP)
+_MAX_DECAY = tl.constexpr(decoder.MAX_DECAY)
 _WORDS, _WARPS = 16, 4  # of a program
 
 
@@ -51,17 +52,17 @@ def _memory_gates(
         total += tl.load(hidden_bias + unit, unit < INNER)
         tl.store(inner[:, None] + unit, tl.maximum(total, 0), unit < INNER)
     tl.debug_barrier()
-    keeps, exists = gates + code[:, None] * (2 + 2 * HIDDEN), (code < SIZE)[:, None]
-    drives = keeps + (1 + HIDDEN)
-    tl.store(keeps, 0.0, exists)
+    decays, exists = gates + code[:, None] * (2 + 2 * HIDDEN), (code < SIZE)[:, None]
+    drives = decays + (1 + HIDDEN)
+    tl.store(decays, 0.0, exists)
     tl.store(drives, 1.0, exists)
     for first in range(0, HIDDEN, TILE.columns):
         unit = first + tl.arange(0, TILE.columns)[None, :]
-        keep = _linear(word, direct, first, DIM, HIDDEN, TILE)
-        keep += _linear(inner, output, first, INNER, HIDDEN, TILE)
-        keep = soft_limit(keep + tl.load(direct_bias + unit, unit < HIDDEN), 1.0) * _MAX_KEEP
+        decay = _linear(word, direct, first, DIM, HIDDEN, TILE)
+        decay += _linear(inner, output, first, INNER, HIDDEN, TILE)
+        decay = soft_limit(decay + tl.load(direct_bias + unit, unit < HIDDEN), 1.0) * _MAX_DECAY
         value = _linear(word, direct + HIDDEN * DIM, first, DIM, HIDDEN, TILE)
         value += _linear(inner, output + HIDDEN * INNER, first, INNER, HIDDEN, TILE)
         value += tl.load(direct_bias + HIDDEN + unit, unit < HIDDEN)
-        tl.store(keeps + 1 + unit, keep, exists & (unit < HIDDEN))
-        tl.store(drives + 1 + unit, tl.sqrt_rn(1 - keep * keep) * value, exists & (unit < HIDDEN))
+        tl.store(decays + 1 + unit, decay, exists & (unit < HIDDEN))
+        tl.store(drives + 1 + unit, tl.sqrt_rn(1 - decay * decay) * value, exists & (unit < HIDDEN))

@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nnvq_torch._utils.integers import ceil_div
 from nnvq_torch.kernels import descent
-from nnvq_torch.kernels.triton.launch import ceil_div, launch, power_of_two
+from nnvq_torch.kernels.triton.launch import launch, power_of_two
 
 _FARTHEST = tl.constexpr(descent.FARTHEST)
 _MAX_SLOTS = 4096  # children that one vector compares at a level; past it, the torch form runs

@@ -33,11 +33,6 @@ def by_rows(matrix: Tensor) -> tuple[Tensor, int]:
     return matrix, matrix.stride(0)
 
 
-def ceil_div(count: int, step: int) -> int:
-    """How many steps cover `count`."""
-    return (count + step - 1) // step
-
-
 def power_of_two(count: int, least: int = 1, most: int = 1 << 30) -> int:
     """The least power of two that holds `count`, within two others."""
     return min(max(1 << max(count - 1, 0).bit_length(), least), most)

@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nnvq_torch._utils.integers import ceil_div
 from nnvq_torch.kernels import nearest
-from nnvq_torch.kernels.triton.launch import ceil_div, launch, power_of_two
+from nnvq_torch.kernels.triton.launch import launch, power_of_two
 
 _UNDERFLOW = tl.constexpr(nearest.UNDERFLOW)
 _OVERFLOW = tl.constexpr(1e36)  # past this, a rival's terms may not have fitted in float32

@@ -12,9 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nnvq_torch._utils.integers import ceil_div
 from nnvq_torch.kernels import decoder
 from nnvq_torch.kernels.triton.decoder import memory_gates, soft_limit
-from nnvq_torch.kernels.triton.launch import ceil_div, launch, power_of_two, processors
+from nnvq_torch.kernels.triton.launch import launch, power_of_two, processors
 from nnvq_torch.kernels.triton.products import Tile, product
 from nnvq_torch.kernels.triton.stage_search import Stages, extend, own_scratch
 
@@ -186,8 +187,8 @@ def _advance(
             is_unit = at < N.units
             is_dim = at < P.dim
             gate = gates + code.to(tl.int64) * 2 * N.units + at
-            keep, drive = tl.load(gate, is_unit), tl.load(gate + N.units, is_unit)
-            memory = keep * tl.load(parent + old_at + at, is_unit) + drive
+            decay, drive = tl.load(gate, is_unit), tl.load(gate + N.units, is_unit)
+            memory = decay * tl.load(parent + old_at + at, is_unit) + drive
             scale = tl.load(parent + N.scale_at + at, is_dim)
             output = tl.load(parent + N.scale_at + P.dim + at, is_dim)
             output += scale * tl.load(words + code * P.dim + at, is_dim)

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nnvq_torch.kernels.triton.launch import by_rows, ceil_div, launch, processors
+from nnvq_torch._utils.integers import ceil_div
+from nnvq_torch.kernels.triton.launch import by_rows, launch, processors
 from nnvq_torch.kernels.triton.products import Tile, product
 
 _FRAMES, _UNITS = 64, 16  # of a gated scan's tile
@@ -54,8 +55,8 @@ def matrix_scan(drive: Tensor, matrix: Tensor, start: Tensor) -> Any:
 
 
 @triton.jit
-def _compose(first_keep, first_drive, keep, drive):
-    return keep * first_keep, keep * first_drive + drive
+def _compose(first_decay, first_drive, decay, drive):
+    return decay * first_decay, decay * first_drive + drive
 
 
 @triton.jit(do_not_specialize=["start_stride", "frames"])
@@ -80,9 +81,9 @@ def _gated_scan(
         else:
             frame = row * frames + frames - step
             drive = tl.load(grad_states + frame * SIZE + unit, taken, 0.0)
-        keep = tl.load(gates + 2 * frame * SIZE + unit, taken, 1.0)
-        keep, drive = tl.associative_scan((keep, drive), 0, _compose)
-        values = keep * carried + drive
+        decay = tl.load(gates + 2 * frame * SIZE + unit, taken, 1.0)
+        decay, drive = tl.associative_scan((decay, drive), 0, _compose)
+        values = decay * carried + drive
         if grad_states is None:
             tl.store(states + (frame + 1) * SIZE + unit, values, wanted)
         else:

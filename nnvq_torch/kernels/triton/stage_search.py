@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nnvq_torch._utils.integers import ceil_div
 from nnvq_torch.kernels.stage_search import path_counts
-from nnvq_torch.kernels.triton.launch import ceil_div, launch, power_of_two, processors
+from nnvq_torch.kernels.triton.launch import launch, power_of_two, processors
 from nnvq_torch.kernels.triton.products import Tile, distances
 from nnvq_torch.kernels.triton.selection import select
 

@@ -1,0 +1,70 @@
+"""`fit` for residual codebooks with no decoder: LBG, one stage after another."""
+
+import numpy as np
+
+from nnvq_torch._utils.seeding import seeded_generator
+from nnvq_torch.clustering.cells import Cells
+from nnvq_torch.clustering.residual import Design
+from nnvq_torch.data.sequences import Sequences, design_size
+from nnvq_torch.layers.codebook import ResidualCodebook
+from nnvq_torch.layers.normalizer import Normalizer
+from nnvq_torch.metrics import decibels, usage_of_counts
+from nnvq_torch.search.stages import search_stages
+from nnvq_torch.training.context import FitContext
+from nnvq_torch.training.settings import FitSettings
+
+_ANNEALED_STEPS = 50
+_QUICK_VECTORS, _QUICK_MIN_SIZE = 768, 100  # for each codeword, where no steps are asked for
+_MEASURED_VECTORS, _MEASURED_A_CODEWORD = 2048, 32  # for the normalizer, and the record of use
+
+
+def fit_codebook(
+    normalizer: Normalizer,
+    codebook: ResidualCodebook,
+    beam: int,
+    data: Sequences,
+    settings: FitSettings,
+    context: FitContext,
+) -> None:
+    """Fit both parts to a sample of the data. A snapshot follows each stage."""
+    stages, size, dim = codebook.weight.shape
+    temperature = settings.temperature or 0.0
+    design = Design(
+        size, beam, settings.steps or (_ANNEALED_STEPS if temperature else 1), temperature
+    )
+    count = design_size(size, dim)
+    if design.steps == 1:
+        count = min(count, _QUICK_VECTORS * max(size, _QUICK_MIN_SIZE))
+    vectors = data.sample(count, np.random.default_rng(context.seed), normalizer.mean)
+    normalizer.fit(vectors[:_MEASURED_VECTORS])
+    vectors = normalizer.normalize(vectors)
+    latest: dict[str, float] = {}
+
+    def watch(cells: Cells, temperature: float) -> None:
+        latest.update(_metrics(cells), temperature=temperature)
+        context.report(latest)
+
+    start, stage_steps = context.step, design.steps_in_all + 1
+    context.expect(stages * stage_steps)
+    snapshot = context.resume()
+    done = codebook.weight[:0] if snapshot is None else snapshot.tensors["codebooks"].to(vectors)
+    for stage in range(len(done), stages):
+        generator = seeded_generator(context.seed, stage)
+        done = design.add_stage(vectors, done, generator, watch if context.callbacks else None)
+        codebook.weight[: stage + 1] = done
+        last_step = start + (stage + 1) * stage_steps  # however early the stage converged
+        context.save({"codebooks": done}, last_step)
+        context.report(latest, last_step)
+    measured = vectors[: max(_MEASURED_VECTORS, _MEASURED_A_CODEWORD * size)]
+    codebook.assign(done, search_stages(measured, done, beam)[:, 0])
+    codebook.idle.zero_()  # so small a sample does not show that a codeword is dead
+
+
+def _metrics(cells: Cells) -> dict[str, float]:
+    used, perplexity = usage_of_counts(cells.counts[None])
+    return {
+        "loss": cells.distortion,
+        "train_snr_db": decibels(1, cells.distortion),
+        "code_usage": float(used),
+        "perplexity": float(perplexity),
+    }
