@@ -10,5 +10,5 @@ model:
   type: predictive
   codebook_size: 256
 train:
-  steps: 3500
-  learning_rate: 0.003
+  steps: 4500
+  learning_rate: 0.004

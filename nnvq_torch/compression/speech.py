@@ -63,7 +63,9 @@ class SpeechCoder:
         step, overlap = segments.step * FRAME, segments.warm_up * FRAME
         first = max(0, rows.start - overlap) // step
         wanted = slice(first, (rows.stop - 1) // step + 1)
-        parts = (part[wanted].to(self._model.template.device) for part in self._read(cursor, segments))
+        parts = (
+            part[wanted].to(self._model.template.device) for part in self._read(cursor, segments)
+        )
         output = self._model.decode(SpeechCodes(*parts))
         if overlap:
             output[1:, :overlap] = cross_fade(output[:-1, step:], output[1:, :overlap], 0, overlap)

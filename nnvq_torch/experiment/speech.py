@@ -41,7 +41,7 @@ def measure_speech(model: SpeechModel, test: Sequences) -> dict[str, Any]:
     metrics = _figures(model, recordings) | {"test_seconds": test.total / RATE}
     if isinstance(model, PaperCelp):
         gaussian = PaperCelp(model.codebook_size, excitation="gaussian", weighting=model.weighting)
-        gaussian.celp.draw_weights(torch.Generator().manual_seed(0))
+        gaussian.celp.reset_parameters(torch.Generator().manual_seed(0))
         metrics["baseline"] = _figures(gaussian.to(model.template), recordings)
     return metrics
 

@@ -54,7 +54,8 @@ def on_each_rank(rank, store):
 
 
 def test_two_ranks_keep_identical_weights(tmp_path):
-    worker = "import sys, tests.training.test_distributed as t; t.on_each_rank(int(sys.argv[1]), sys.argv[2])"
+    worker = "import sys, tests.training.test_distributed as tests\n"
+    worker += "tests.on_each_rank(int(sys.argv[1]), sys.argv[2])"
     command = [sys.executable, "-c", worker]
     ranks = [subprocess.Popen([*command, str(rank), tmp_path / "store"]) for rank in range(2)]
     assert [rank.wait(200) for rank in ranks] == [0, 0]

@@ -26,9 +26,9 @@ def count_in_a_new_thread():
 def test_fit_keeps_torch_off_its_threads_but_not_the_host(monkeypatch):
     inside, callbacks, model = [], [], CodebookVQ(4, 8)
     monkeypatch.setattr(
-        model,
-        "_mark_settled",
-        lambda: inside.extend([torch.get_num_threads(), count_in_a_new_thread()]),
+        model.codewords,
+        "assign",
+        lambda *_: inside.extend([torch.get_num_threads(), count_in_a_new_thread()]),
     )
     model.fit(signal(9, 50), callback=lambda *_: callbacks.append(torch.get_num_threads()))
     assert inside == [1, 2] and set(callbacks) == {2} and torch.get_num_threads() == 2
