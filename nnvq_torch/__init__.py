@@ -73,6 +73,7 @@ _MODULES = {
     "metrics": ("code_usage", "snr_db"),
     "training.annealing": ("AnnealedOptimizer",),
     "quantizers.base": ("Quantized", "Quantizer"),
+    "quantizers.channels_first": ("ChannelsFirst",),
     "quantizers.codebook": ("CodebookVQ",),
     "quantizers.genetic_tree": ("GeneticTreeVQ",),
     "quantizers.binary_tree": ("BinaryTreeVQ",),

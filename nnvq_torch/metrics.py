@@ -95,7 +95,7 @@ def mean_bits(counts: Tensor, code_lengths: Tensor | None) -> float:
     if code_lengths is None:
         bits = math.log2(counts.shape[1]) * int(counts.sum())
     else:
-        bits = int((counts * code_lengths.to(counts.device)).sum())
+        bits = int((counts * code_lengths.round().long().to(counts.device)).sum())
     return bits / max(1, int(counts[0].sum()))
 
 

@@ -27,6 +27,11 @@ TREE_KINDS = {
     "binary-tree": lambda dim, size: BinaryTreeVQ(dim, max_leaves=size, prune=True, beam=2),
 }
 KINDS = ADAPTIVE_KINDS | TREE_KINDS
+COMPOSITE_KINDS = {
+    "codebook-projected": functools.partial(CodebookVQ, stages=2, codebook_dim=3),
+    "predictive-groups": functools.partial(PredictiveNNVQ, hidden=8, stages=2, groups=2),
+}
+EVERY_KIND = KINDS | COMPOSITE_KINDS
 
 
 def signal(rows, frames, dim=DIM, seed=0):
@@ -47,7 +52,7 @@ def quick_fit(model, data, steps=None, **options):
 def _fitted(kind):
     # Whichever test asks first must find the global generator as it left it.
     with torch.random.fork_rng(devices=[]):
-        return quick_fit(KINDS[kind](DIM, SIZE), signal(40, 50, seed=99))
+        return quick_fit(EVERY_KIND[kind](DIM, SIZE), signal(40, 50, seed=99))
 
 
 def fitted(kind):

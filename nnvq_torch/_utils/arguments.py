@@ -21,6 +21,7 @@ def argument_names(cls: type) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def constructor_arguments(instance: object) -> dict[str, Any]:
-    """Each argument of the constructor, from the attribute of the same name."""
-    return {name: getattr(instance, name) for name in argument_names(type(instance))}
+def constructor_arguments(instance: object, **known: Any) -> dict[str, Any]:
+    """Each argument of the constructor that is not `known`, from the attribute of that name."""
+    names = argument_names(type(instance))
+    return {name: known[name] if name in known else getattr(instance, name) for name in names}

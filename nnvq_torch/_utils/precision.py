@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from nnvq_torch._utils.tracing import compiling, exporting
 
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 _PRODUCTS = frozenset(
     "matmul __matmul__ __rmatmul__ mm bmm addmm addmm_ baddbmm linear einsum conv1d".split()
 )
@@ -36,7 +37,7 @@ def keeping_float32(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], T
 
     def at_least_float32(tensor: Tensor) -> Tensor:
         converted = convert(tensor)
-        if tensor.numel() and converted.dtype in (torch.float16, torch.bfloat16):
+        if tensor.numel() and converted.dtype in HALF_DTYPES:
             return tensor.to(converted.device, torch.float32)
         return converted
 

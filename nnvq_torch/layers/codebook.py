@@ -5,10 +5,12 @@ from torch import Tensor, nn
 
 from nnvq_torch._utils.host import may_hold
 from nnvq_torch._utils.ranks import Ranks
+from nnvq_torch._utils.sharding import Shardable, assign
 from nnvq_torch.clustering.residual import Design
 from nnvq_torch.errors import check_int
 from nnvq_torch.kernels.cells import cell_sums, look_up
 from nnvq_torch.layers.frames import ABSENT, Decoded
+from nnvq_torch.layers.normalizer import Normalizer
 from nnvq_torch.metrics import CodeUsage, code_counts, usage_of_counts
 from nnvq_torch.search.stages import search_stages
 
@@ -19,7 +21,7 @@ _PATIENCE = 32  # how long a codeword may go unused
 _GOLDEN = (5**0.5 - 1) / 2
 
 
-class ResidualCodebook(nn.Module):
+class ResidualCodebook(Shardable):
     """`weight`, `[stages, size, dim]`, with the record of use that revives dead codewords.
 
     A move is first stored and made at the start of the next training call, so the codes that a
@@ -55,8 +57,8 @@ class ResidualCodebook(nn.Module):
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         """Start from Gaussian codewords, each stage half the size of the one before."""
-        sizes = 0.5 ** torch.arange(len(self.weight), device="cpu")[:, None, None]
-        self.assign(sizes * torch.randn(self.weight.shape, generator=generator, device="cpu"))
+        sizes = 0.5 ** torch.arange(len(self.counts), device="cpu")[:, None, None]
+        self.start_from(sizes * torch.randn(self.weight.shape, generator=generator, device="cpu"))
 
     @torch.no_grad()
     def design(self, vectors: Tensor, generator: torch.Generator) -> None:
@@ -67,12 +69,12 @@ class ResidualCodebook(nn.Module):
         codebooks = self.weight[:0]
         for _ in self.weight:
             codebooks = effort.add_stage(vectors, codebooks, generator)
-        self.assign(codebooks, search_stages(vectors, codebooks, effort.beam)[:, 0])
+        self.start_from(codebooks, search_stages(vectors, codebooks, effort.beam)[:, 0])
 
     @torch.no_grad()
-    def assign(self, weight: Tensor, codes: Tensor | None = None) -> None:
+    def start_from(self, weight: Tensor, codes: Tensor | None = None) -> None:
         """Start from `weight`. Codewords missing from `codes`, if given, count as dead."""
-        self.weight.copy_(weight)
+        assign(self.weight, weight)
         for record in (self.counts, self.idle, self.pending):
             record.zero_()
         if codes is not None:
@@ -81,6 +83,16 @@ class ResidualCodebook(nn.Module):
             self.counts.copy_(counts * min(1, _MEMORY * size / max(1, len(codes))))
             self.idle.masked_fill_(counts == 0, _PATIENCE * size)
 
+    def settle(self) -> None:
+        """Count every codeword as resting on a full memory of vectors, so that none leaps."""
+        self.counts.clamp_(min=_MEMORY)
+
+    def in_input_units(self, normalizer: Normalizer) -> Tensor:
+        """A copy of the codewords, whose sums need no `denormalize`."""
+        words = self.weight.detach() * normalizer.spread
+        words[0] += normalizer.mean
+        return words
+
     def usage(self) -> CodeUsage:
         """Use of each stage's codewords over the recent training batches."""
         return usage_of_counts(self.counts * (self.idle < _PATIENCE * self.weight.shape[1]))
@@ -88,6 +100,8 @@ class ResidualCodebook(nn.Module):
     @torch.no_grad()
     def apply_pending(self, wanted: Tensor | None = None) -> None:
         """Make the moves that the last call chose, unless the flag `wanted` is false."""
+        if self.is_sharded:
+            self.add_to_shard("weight", self.pending if wanted is None else self.pending * wanted)
         if wanted is None:
             self.weight.add_(self.pending)
             self.pending.zero_()
@@ -106,8 +120,12 @@ class ResidualCodebook(nn.Module):
         *,
         k_means: bool,
         revive: bool,
+        patience: int = 1,
     ) -> None:
-        """Record the codes of the `counted` frames of `z`, and choose the codewords' next moves."""
+        """Record the codes of the `counted` frames of `z`, and choose the codewords' next moves.
+
+        With `revive`, those that have been unused for `patience` times the usual span are replaced.
+        """
         codes = codes.where(counted[..., None], ABSENT).flatten(0, 1)
         error = (z - decoded.output).flatten(0, 1)
         gain = None if decoded.gain is None else decoded.gain.flatten(0, 1)
@@ -116,7 +134,7 @@ class ResidualCodebook(nn.Module):
         else:
             self.observe(codes, ranks)
         if revive and self.weight.requires_grad:
-            self._revive(codes, error, gain, ranks)
+            self._revive(codes, error, gain, patience, ranks)
 
     @torch.no_grad()
     def observe(self, codes: Tensor, ranks: Ranks) -> None:
@@ -146,10 +164,12 @@ class ResidualCodebook(nn.Module):
             sums = weighted_errors / weights.clamp(min=1e-12) * counts[..., None]
         self.pending.addcdiv_(sums, memory)
 
-    def _revive(self, codes: Tensor, error: Tensor, gain: Tensor | None, ranks: Ranks) -> None:
+    def _revive(
+        self, codes: Tensor, error: Tensor, gain: Tensor | None, patience: int, ranks: Ranks
+    ) -> None:
         """Choose to move dead codewords beside those of badly coded vectors."""
         stages, size, dim = self.weight.shape
-        dead = self.idle >= _PATIENCE * size
+        dead = self.idle >= patience * _PATIENCE * size
         if not may_hold(dead):
             return
         error = error if gain is None else error / gain

@@ -1,5 +1,6 @@
 """The offset and scale that bring any input to the units in which the models work."""
 
+import math
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from nnvq_torch._utils.ranks import Ranks
 _OUTLIER = 30.0  # in standard deviations: one wild value must not set the scale for many batches
 _FARTHEST = 1e12  # in units: squared distances stay finite in float32
 _PROBE = 1024  # vectors that tell what is wild
-_TINY = 1e-30
+_TINY, _ROUNDING = 1e-30, 2.0**-24
 
 
 class Normalizer(nn.Module):
@@ -38,8 +39,12 @@ class Normalizer(nn.Module):
         return torch.addcmul(self.mean, y, self.spread)
 
     @torch.no_grad()
-    def fit(self, vectors: Tensor) -> None:
-        """Measure `[N, dim]` vectors, with rare wild values cut back."""
+    def fit(self, vectors: Tensor, is_sample: bool = False) -> None:
+        """Measure `[N, dim]` vectors, with rare wild values cut back.
+
+        If they are all the same and stand for all the data, the scale is as small as rounding, so
+        that any output comes back as that vector. Otherwise it is 1, until a batch shows more.
+        """
         probe = vectors[:: 1 + len(vectors) // _PROBE]
         # On a GPU, torch's median is refused among deterministic algorithms.
         centre = probe.median(0).values if probe.is_cpu else probe.msort()[(len(probe) - 1) // 2]
@@ -52,7 +57,8 @@ class Normalizer(nn.Module):
         offsets -= offsets.mean(0)
         peak = offsets.abs().max().clamp(min=_TINY)  # the squares themselves could overflow
         std = peak * (offsets / peak).square().mean().sqrt()
-        self.spread.copy_(torch.where(std > _TINY, std, 1))
+        if_constant = (_ROUNDING * self.mean.abs().max()).clamp(min=_TINY) if is_sample else 1.0
+        self.spread.copy_(torch.where(std > _TINY, std, if_constant))
 
     @torch.no_grad()
     def update(
@@ -76,3 +82,9 @@ class Normalizer(nn.Module):
         """`normalize`, with outliers cut back for use in statistics."""
         limit = _OUTLIER * len(self.mean) ** 0.5  # one dimension may hold all of the variance
         return (x - self.mean).div_(self.spread).clamp_(-limit, limit)
+
+
+def power_of_two_scale(vectors: Tensor) -> float:
+    """The power of two nearest to the standard deviation of `[N, dim]` vectors; 1 if it is zero."""
+    std = float(vectors.double().var(0, correction=0).mean().sqrt())
+    return 2.0 ** round(math.log2(std)) if std > _TINY else 1.0

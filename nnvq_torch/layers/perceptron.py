@@ -5,18 +5,25 @@ import math
 import torch
 from torch import Tensor, nn
 
+from nnvq_torch._utils.sharding import assign
 from nnvq_torch.kernels.decoder import perceptron
 
 
 @torch.no_grad()
-def reset_linear(layer: nn.Linear, generator: torch.Generator | None, gain: float = 1.0) -> None:
-    """Draw a layer's weights as torch does, times `gain`, from `generator`."""
+def reset_linear(
+    layer: nn.Linear,
+    generator: torch.Generator | None,
+    gain: float = 1.0,
+    first_biases: Tensor | None = None,
+) -> None:
+    """Draw a layer's weights as torch does, times `gain`. `first_biases` replace drawn ones."""
     bound = gain / math.sqrt(layer.in_features)
     for parameter in layer.parameters():
-        drawn = torch.empty(parameter.shape, device="cpu").uniform_(
-            -bound, bound, generator=generator
-        )
-        parameter.copy_(drawn)
+        drawn = torch.empty(parameter.shape, device="cpu", dtype=torch.float32)
+        drawn.uniform_(-bound, bound, generator=generator)
+        if parameter is layer.bias and first_biases is not None:
+            drawn[: len(first_biases)] = first_biases
+        assign(parameter, drawn)
 
 
 class Perceptron(nn.Module):

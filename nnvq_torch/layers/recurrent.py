@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from nnvq_torch._utils.sharding import assign
 from nnvq_torch._utils.tracing import exporting
 from nnvq_torch.kernels.decoder import soft_limit
 from nnvq_torch.layers.frames import last_present, next_state
@@ -28,18 +29,22 @@ class ElmanNetwork(nn.Module):
         reset_linear(self.output, generator)
         if self.feedback is not None:
             noise = torch.empty(self.feedback.shape, device="cpu").normal_(generator=generator)
-            self.feedback.copy_(noise * 0.1 / len(noise) ** 0.5)
+            assign(self.feedback, noise * 0.1 / len(noise) ** 0.5)
 
     def forward(self, x: Tensor, mask: Tensor | None, state: Tensor) -> tuple[Tensor, Tensor]:
         """Outputs for `[rows, T, dim]`, and the state after each row's last present frame."""
         if self.feedback is None:
             return self.output(soft_limit(self.input(x))), state
-        feedback, hidden, history = self.contraction(), state, []
-        for drive in self.input(x).unbind(1):
-            hidden = self.advance(drive, hidden, feedback)
-            history.append(hidden)
-        states = torch.stack(history, 1)
+        states = self.states(x, state)
         return self.output(states), next_state(last_present(states, mask), state, mask)
+
+    def states(self, x: Tensor, state: Tensor) -> Tensor:
+        """The hidden values after each frame, `[rows, T, hidden]`."""
+        feedback, history = self.contraction(), []
+        for drive in self.input(x).unbind(1):
+            state = self.advance(drive, state, feedback)
+            history.append(state)
+        return torch.stack(history, 1)
 
     @staticmethod
     def advance(drive: Tensor, hidden: Tensor, feedback: Tensor) -> Tensor:

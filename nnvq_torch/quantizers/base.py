@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from nnvq_torch._utils.arguments import constructor_arguments
-from nnvq_torch._utils.precision import keeping_float32
-from nnvq_torch._utils.tracing import compiling
+from nnvq_torch._utils.opaque import Handle
+from nnvq_torch._utils.precision import HALF_DTYPES, keeping_float32
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import InputError, check_float, check_int
@@ -18,11 +18,18 @@ from nnvq_torch.kernels.nearest import MAX_CODEBOOK_SIZE
 from nnvq_torch.layers.frames import Decoded, decode_in_blocks, mean_error, with_stages
 from nnvq_torch.layers.normalizer import Normalizer
 from nnvq_torch.metrics import CodeUsage, code_counts, mean_bits
-from nnvq_torch.quantizers import calls
-from nnvq_torch.quantizers.calls import Quantized
+from nnvq_torch.quantizers import dispatch
+from nnvq_torch.quantizers.calls import DecoderStates, Quantized
+from nnvq_torch.quantizers.composite import Composite
 from nnvq_torch.quantizers.inputs import check_codes
 from nnvq_torch.search.settings import MAX_BEAM, Search
-from nnvq_torch.training.context import Callbacks, Checkpoints, FitContext, fitting
+from nnvq_torch.training.context import (
+    Callbacks,
+    Checkpoints,
+    FitContext,
+    check_not_frozen,
+    fitting,
+)
 from nnvq_torch.training.online import OnlineUpdater
 from nnvq_torch.training.settings import FitSettings
 
@@ -32,6 +39,9 @@ if TYPE_CHECKING:
 MAX_DIM = MAX_HIDDEN = 1 << 13
 MAX_STAGES = 256
 COMMITMENT, RATE_PENALTY = 0.01, 0.02
+_SHARED_SETTINGS = frozenset(  # that a composite passes on to its narrower quantizers
+    ["beam", "lookahead", "stage_dropout", "commitment", "rate_penalty", "sync_ranks"]
+)
 
 
 class Quantizer(nn.Module, ABC):
@@ -55,6 +65,8 @@ class Quantizer(nn.Module, ABC):
     state_size = 0  # of one stream
     lookahead = 0
     stage_dropout = 0.0
+    groups = 1
+    codebook_dim: int | None = None
     sync_ranks = True  # False if, in a distributed job, only some ranks make training calls
     fit_options: tuple[str, ...] | None = None  # the settings that `fit` takes; None is all
     framing = Framing()  # how the commands turn files into this model's vectors
@@ -62,9 +74,11 @@ class Quantizer(nn.Module, ABC):
     # The parts that a model may own.
     units: Normalizer | None  # `_search` and `_decode` work in its units
     code_lengths: Tensor | None  # [codebook_size], if codes differ in their number of bits
+    inner: Composite | None  # narrower quantizers, which then do all the work
     updater: OnlineUpdater | None = None  # adapts the model inside a host
     batches_seen: Tensor  # the updater's count
     _output_like: Tensor
+    _is_inner = False  # then the outer model rounds the output, and starts the weights
 
     def __init__(
         self,
@@ -83,8 +97,9 @@ class Quantizer(nn.Module, ABC):
         self.beam = check_int("beam", beam, 1, MAX_BEAM)
         self.commitment = check_float("commitment", commitment)
         self.rate_penalty = check_float("rate_penalty", rate_penalty)
-        self._was_frozen = False
-        self.register_module("units", None)
+        self._was_frozen, self._was_built_on_meta = False, torch.empty(0).is_meta
+        self._handle = Handle(self)
+        self.units, self.inner = None, None
         self.register_buffer("code_lengths", None)
         self.register_buffer("_output_like", torch.empty(0, device="cpu"), persistent=False)
 
@@ -102,10 +117,11 @@ class Quantizer(nn.Module, ABC):
         beam: int | None = None,
         stage_dropout: float | None = None,
         augment: float | None = None,
+        warm_start: bool = False,
         checkpoints: Checkpoints | None = None,
         distributed: bool = False,
     ) -> Self:
-        """Train afresh. A setting left as None is chosen by the model, from the data.
+        """Train on a data set. A setting left as None is chosen by the model, from the data.
 
         Args:
             data: A tensor or array `[..., T, dim]`, or a list of `[T_i, dim]`.
@@ -119,20 +135,21 @@ class Quantizer(nn.Module, ABC):
             beam: The beam of the search during training.
             stage_dropout: The share of steps that use fewer stages.
             augment: The strength of the random offsets and gains; 0 turns them off.
+            warm_start: Whether to go on from the present weights, if the model has been trained.
             checkpoints: Where to keep snapshots, and to resume from.
             distributed: Whether all ranks make this call, and share each batch.
 
         Returns:
             This model, in eval mode.
         """
-        if self.frozen:
-            raise InputError("this quantizer is frozen: call freeze(False) before fit")
+        check_not_frozen(self, self._was_frozen)
         settings = FitSettings(
             steps, temperature, batch_size, window, learning_rate, beam, stage_dropout, augment
         ).check_options(self.fit_options)
         data = Sequences.of(data, self.dim, ordered=self.state_size > 0)
-        with fitting(self.template.device, seed, callback, checkpoints, distributed) as context:
-            self.eval()._fit(data, settings, context)
+        options = checkpoints, distributed, bool(warm_start) and self.is_trained
+        with fitting(self.template.device, seed, callback, *options) as context:
+            self.eval()._train(data, settings, context)
         return self
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Quantized:
@@ -148,10 +165,7 @@ class Quantizer(nn.Module, ABC):
         Returns:
             `(quantized, codes, loss)`.
         """
-        if compiling():
-            # Adapting follows a schedule in Python, so the host compiles around this call.
-            return torch.compiler.disable(calls.forward)(self, x, mask)
-        return calls.forward(self, x, mask)
+        return dispatch.forward(self, x, mask)
 
     @torch.no_grad()
     def encode(
@@ -175,7 +189,7 @@ class Quantizer(nn.Module, ABC):
         Returns:
             int64 `[..., T, stages]`.
         """
-        return calls.encode(self, x, mask, None, self.search_settings(beam, lookahead, stages))[0]
+        return self._encode(x, mask, None, self.search_settings(beam, lookahead, stages))[0]
 
     def decode(self, codes: Tensor) -> Tensor:
         """Turn whole sequences of codes into vectors.
@@ -210,7 +224,7 @@ class Quantizer(nn.Module, ABC):
         Returns:
             The codes, `[..., T, stages]`, and the next state.
         """
-        return calls.encode(self, x, mask, state, self.search_settings(beam, 0, stages))
+        return self._encode(x, mask, state, self.search_settings(beam, 0, stages))
 
     def decode_chunk(self, codes: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Decode the next frames of a stream.
@@ -222,7 +236,18 @@ class Quantizer(nn.Module, ABC):
         Returns:
             The vectors, `[..., T, dim]`, and the next state.
         """
-        return calls.decode(self, codes, state)
+        return dispatch.decode(self, codes, state)
+
+    def decoder_states(self, codes: Tensor) -> DecoderStates:
+        """What the decoder knows after each frame, for a model of the codes to condition on.
+
+        Args:
+            codes: `[..., T, stages]`, from the start of each stream.
+
+        Returns:
+            `(state, prediction)`. Entry t depends on the codes up to and including frame t.
+        """
+        return dispatch.decoder_states(self, codes)
 
     def reset_state(self, state: Tensor, rows: Any) -> Tensor:
         """Start some streams of a batch afresh.
@@ -265,7 +290,7 @@ class Quantizer(nn.Module, ABC):
         Returns:
             Bits for each frame that is present.
         """
-        codes, _ = check_codes(codes, self.codebook_size, self.stages, self.template)
+        codes, _ = check_codes(codes, self.codebook_size, self.codes_per_frame, self.template)
         return mean_bits(code_counts(codes, self.codebook_size), self.code_lengths)
 
     def huffman_code(self) -> "HuffmanCode | None":
@@ -276,8 +301,10 @@ class Quantizer(nn.Module, ABC):
         """
         from nnvq_torch.entropy.huffman import HuffmanCode
 
+        if self.code_lengths is None:
+            return None
         self.check_trained()
-        return None if self.code_lengths is None else HuffmanCode(self.code_lengths.cpu().numpy())
+        return HuffmanCode(self.code_lengths.round().long().cpu().numpy())
 
     def usage(self) -> CodeUsage:
         """How evenly the codewords were chosen in recent training.
@@ -285,6 +312,9 @@ class Quantizer(nn.Module, ABC):
         Returns:
             The share in use and the perplexity, each `[stages]`.
         """
+        if self.inner is not None:
+            each = zip(*(quantizer.usage() for quantizer in self.inner.quantizers), strict=True)
+            return CodeUsage(*(torch.stack(figures, 1).flatten() for figures in each))
         if self.updater is None:
             raise InputError(f"{type(self).__name__} keeps no record of its codes: use code_usage")
         return self.updater.codebook.usage()
@@ -312,24 +342,48 @@ class Quantizer(nn.Module, ABC):
         return self._was_frozen or next(self.parameters(), None) is not None
 
     @property
+    def codebook_size(self) -> int:
+        """The codewords in each stage; the leaves of a tree."""
+        return self._codebook_size if self.code_lengths is None else self.code_lengths.numel()
+
+    @codebook_size.setter
+    def codebook_size(self, size: int) -> None:
+        self._codebook_size = size
+
+    @property
+    def codes_per_frame(self) -> int:
+        """The length of the codes' last axis: `stages` for each of the `groups`."""
+        return self.stages * self.groups
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether the model has been fitted, or has made a training call."""
+        if self.inner is not None:
+            return all(quantizer.is_trained for quantizer in self.inner.quantizers)
+        return self.codebook_size > 0 if self.updater is None else self.updater.has_started(self)
+
+    @property
     def template(self) -> Tensor:
         """Some tensor of the device and dtype in which the model computes."""
         if self.units is not None:
             return self.units.mean
+        if self.inner is not None:
+            return self.inner.quantizers[0].template
         for tensor in itertools.chain(self.buffers(), self.parameters()):
-            if tensor.is_floating_point() and tensor.numel():
+            if tensor.is_floating_point() and tensor.numel() and tensor is not self.code_lengths:
                 return tensor.detach()
         return self._output_like.to(torch.promote_types(self._output_like.dtype, torch.float32))
 
     @property
     def output_dtype(self) -> torch.dtype:
         """What the model was last converted to. Its weights stay in float32 at least."""
-        return self._output_like.dtype
+        return self.template.dtype if self._is_inner else self._output_like.dtype
 
     def check_trained(self) -> None:
         """Refuse a model that cannot code yet."""
-        if not self.codebook_size:
-            raise InputError(f"this {type(self).__name__} has no tree yet: call fit first")
+        if not self.is_trained:
+            in_a_host = "" if self.updater is None else ", or call it in training mode"
+            raise InputError(f"this {type(self).__name__} is untrained: call fit first{in_a_host}")
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         """Forget all training, and draw the weights again.
@@ -337,6 +391,8 @@ class Quantizer(nn.Module, ABC):
         Args:
             generator: A CPU generator; None is torch's global one.
         """
+        if self.inner is not None:
+            self.inner.reset_parameters(generator)
         if self.updater is not None:
             self.updater.reset(self, generator)
 
@@ -400,10 +456,26 @@ class Quantizer(nn.Module, ABC):
         """What could be predicted of `[rows, T, dim]` frames without coding them."""
         return torch.zeros_like(x) if self.units is None else self.units.mean.clone().expand_as(x)
 
-    def _initialize_unless_meta(self) -> None:
-        """A constructor's last step. `load` builds on the meta device, where drawing is slow."""
+    def _decoder_states(self, codes: Tensor) -> tuple[Tensor, Tensor]:
+        """`decoder_states` of `[rows, T, stages]`. A model with memory must write its own."""
+        if self.state_size:
+            raise InputError(f"{type(self).__name__} does not give its decoder's states")
+        frames = self.template.new_zeros((*codes.shape[:2], self.dim))
+        return frames[..., :0], self._prediction(frames).contiguous()
+
+    def _finish_building(self) -> None:
+        """A constructor's last step. A default dtype of half precision applies to the output."""
+        self._apply(lambda tensor: tensor)
         if not self.template.is_meta:
             self.reset_parameters()
+
+    def _train(self, data: Sequences, settings: FitSettings, context: FitContext) -> None:
+        (self._fit if self.inner is None else self.inner.fit)(data, settings, context)
+
+    def _encode(
+        self, x: Tensor, mask: Tensor | None, state: Tensor | None, search: Search
+    ) -> tuple[Tensor, Tensor]:
+        return dispatch.encode(self, x, mask, state, search)
 
     def _quantize(
         self, z: Tensor, mask: Tensor | None, state: Tensor, search: Search
@@ -414,4 +486,20 @@ class Quantizer(nn.Module, ABC):
         return codes, decode_in_blocks(self._decode, codes, mask, state, self.dim)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        return super()._apply(keeping_float32(fn), recurse)
+        was_meta = self.template.is_meta
+        super()._apply(keeping_float32(fn), recurse)
+        if was_meta and not (self.template.is_meta or self._is_inner):  # `to_empty` leaves garbage
+            self.reset_parameters()
+        return self
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for name, tensor in state.items():  # `assign=True` would keep their dtype
+            if name.startswith(prefix) and getattr(tensor, "dtype", None) in HALF_DTYPES:
+                state[name] = tensor.float()
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in _SHARED_SETTINGS and getattr(self, "inner", None) is not None:
+            for quantizer in self.inner.quantizers:  # type: ignore[union-attr]
+                setattr(quantizer, name, value)

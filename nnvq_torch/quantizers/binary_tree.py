@@ -2,6 +2,7 @@
 
 import functools
 
+import torch
 from torch import Tensor
 
 from nnvq_torch.clustering.genetic import Evolution, distortion_fitness
@@ -61,15 +62,22 @@ class BinaryTreeVQ(Quantizer):
         """The nodes and their search."""
         return self._store.tree(self)
 
+    @property
+    def codebooks(self) -> Tensor:
+        """A copy of the leaves, `[1, codebook_size, dim]`, in the order of their codes."""
+        return self.tree.codebook[None]
+
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        self._store.reset(self, self.template)
+
     def usage(self) -> CodeUsage:
         return self._store.usage(self)
 
     def _fit(self, data: Sequences, settings: FitSettings, context: FitContext) -> None:
         grow = functools.partial(grow_binary, prune=self.prune)
         limits = self.max_distortion, self.max_leaves
-        TreeDesign(lambda _: _BEST_OF_EIGHT, grow, refine, *limits).fit(
-            self, data, settings, context
-        )
+        design = TreeDesign(lambda _: _BEST_OF_EIGHT, grow, refine, *limits)
+        design.fit(self, data, self.tree if context.warm_start else None, settings, context)
 
     def _search(
         self, z: Tensor, mask: Tensor | None, state: Tensor, search: Search

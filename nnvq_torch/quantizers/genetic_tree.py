@@ -1,19 +1,26 @@
 """The general tree of Tseng and Yang."""
 
-from typing import Literal
+from typing import Any, Literal, Self
 
+import torch
 from torch import Tensor
 
+from nnvq_torch._utils.arguments import constructor_arguments
+from nnvq_torch._utils.precision import full_precision
+from nnvq_torch._utils.seeding import seeded_generator
 from nnvq_torch.clustering.genetic import Evolution, PaperFitness, distortion_fitness
 from nnvq_torch.clustering.trees.growth import Growth
+from nnvq_torch.clustering.trees.index import tree_over
 from nnvq_torch.clustering.trees.refinement import refine, trade_for_bits
 from nnvq_torch.clustering.trees.shapes import grow_general
 from nnvq_torch.data.sequences import Sequences
-from nnvq_torch.errors import InputError, check_float
+from nnvq_torch.errors import InputError, check_float, check_int
 from nnvq_torch.layers.frames import Decoded
-from nnvq_torch.layers.tree import TreeStore
+from nnvq_torch.layers.tree import TreeBuffers, TreeStore, store_tree
 from nnvq_torch.metrics import CodeUsage
+from nnvq_torch.quantizers import index
 from nnvq_torch.quantizers.base import COMMITMENT, RATE_PENALTY, Quantizer
+from nnvq_torch.quantizers.inputs import as_codebooks
 from nnvq_torch.search.settings import Search
 from nnvq_torch.search.tree import Tree
 from nnvq_torch.training.context import FitContext
@@ -23,7 +30,7 @@ from nnvq_torch.training.tree import TreeDesign, check_limits
 _WORK_BUDGET = 10**9  # distance terms that the genetic search may spend on one level
 _LLOYD_STEPS = 3  # that turn a string's seeds into clusters
 _BIT_ALLOWANCE = 0.025  # extra distortion spent on a shorter Huffman code
-_LARGE_TREE = 1024
+_INDEX_BEAM = 6
 
 
 class GeneticTreeVQ(Quantizer):
@@ -41,6 +48,8 @@ class GeneticTreeVQ(Quantizer):
         fitness: "distortion" weighs the gain in dB against bits and search cost. "paper" is
             SCORE1 + SCORE2, and leaves the tree unrefined. "none" makes plain k-means splits.
         weight: Of the paper's fitness; a larger one favours fewer children.
+        charge_for_bits: Whether the search also charges each leaf for the bits of its code. That
+            gives a shorter Huffman code for up to 2.5% more error, but not the nearest leaf.
         commitment: See `Quantizer`.
         rate_penalty: See `Quantizer`.
 
@@ -62,6 +71,7 @@ class GeneticTreeVQ(Quantizer):
         beam: int = 2,
         fitness: Literal["distortion", "paper", "none"] = "distortion",
         weight: float = 1.0,
+        charge_for_bits: bool = False,
         commitment: float = COMMITMENT,
         rate_penalty: float = RATE_PENALTY,
     ) -> None:
@@ -69,13 +79,78 @@ class GeneticTreeVQ(Quantizer):
         self.max_distortion, self.max_leaves = check_limits(max_distortion, max_leaves)
         if fitness not in ("distortion", "paper", "none"):
             raise InputError(f"fitness must be distortion, paper or none, got {fitness!r}")
-        self.fitness, self.weight = fitness, check_float("weight", weight)
+        if charge_for_bits and (max_distortion is not None or fitness == "paper"):
+            raise InputError("charge_for_bits goes with neither max_distortion nor fitness=paper")
+        self.fitness, self.charge_for_bits = fitness, bool(charge_for_bits)
+        # Not `weight`: hosts take an attribute of that name for a tensor to initialize.
+        self.fitness_weight = check_float("weight", weight)
         self._store = TreeStore(self)
+
+    @classmethod
+    def from_codebook(cls, codebook: Any, *, beam: int = _INDEX_BEAM, seed: int = 0) -> Self:
+        """A search tree over given codewords, which stay as they are. Codes are their row numbers.
+
+        Args:
+            codebook: `[size, dim]`, as a tensor or an array.
+            beam: The paths that the search keeps; more find the nearest codeword more often.
+            seed: Decides how the codewords are clustered.
+
+        Returns:
+            The tree, on the codebook's device and in eval mode.
+
+        Example:
+            >>> codebook = torch.randn(500, 4)
+            >>> GeneticTreeVQ.from_codebook(codebook).encode(codebook[[7, 42]]).flatten()
+            tensor([ 7, 42])
+        """
+        words = as_codebooks("codebook", codebook, staged=False)[0]
+        model = cls(words.shape[1], max_leaves=len(words), beam=beam).to(words)
+        with full_precision(words.device):
+            tree = tree_over(words, seeded_generator(check_int("seed", seed, 0)))
+        store_tree(model, TreeBuffers.of(tree, torch.ones_like(tree.leaves)))
+        return model.eval()
+
+    def paths(self, codes: Tensor) -> Tensor:
+        """The way from the root to each code's leaf. Codes that share a node are alike.
+
+        Args:
+            codes: `[..., T, 1]`.
+
+        Returns:
+            `[..., T, 1 + depth]`: node numbers from the root, 0, on, and -1 after the leaf. Row n
+            of `tree.centres` is node n's centre.
+        """
+        return index.paths(self, self.tree, codes)
+
+    def nearest_leaves(self, x: Tensor, k: int, beam: int | None = None) -> tuple[Tensor, Tensor]:
+        """Search for several leaves, with no charge for bits.
+
+        Args:
+            x: `[..., T, dim]`.
+            k: How many.
+            beam: The paths to keep; by default twice `k`, and at least 8. At `codebook_size` the
+                search is exact.
+
+        Returns:
+            Their squared distances and their codes, each `[..., T, k]`, nearest first.
+        """
+        return index.nearest_leaves(self, self.tree, x, k, beam)
+
+    def arguments(self) -> dict[str, Any]:
+        return constructor_arguments(self, weight=self.fitness_weight)
 
     @property
     def tree(self) -> Tree:
         """The nodes and their search."""
         return self._store.tree(self)
+
+    @property
+    def codebooks(self) -> Tensor:
+        """A copy of the leaves, `[1, codebook_size, dim]`, in the order of their codes."""
+        return self.tree.codebook[None]
+
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        self._store.reset(self, self.template)
 
     def usage(self) -> CodeUsage:
         return self._store.usage(self)
@@ -83,7 +158,7 @@ class GeneticTreeVQ(Quantizer):
     def _fit(self, data: Sequences, settings: FitSettings, context: FitContext) -> None:
         limits = self.max_distortion, self.max_leaves
         design = TreeDesign(self._evolution, grow_general, self._refine, *limits)
-        design.fit(self, data, settings, context)
+        design.fit(self, data, self.tree if context.warm_start else None, settings, context)
 
     def _evolution(self, work: int) -> Evolution:
         """The search for a level's children, where one Lloyd step of one string costs `work`."""
@@ -93,17 +168,15 @@ class GeneticTreeVQ(Quantizer):
         population = min(max(round(strings**0.5), 4), 24)
         generations = min(max(strings // population - 1, 1), 12)
         if self.fitness == "paper":  # SCORE2 counts only once the clusters have settled
-            return Evolution(PaperFitness(self.weight), max(population, 12), generations, 8)
+            return Evolution(PaperFitness(self.fitness_weight), max(population, 12), generations, 8)
         return Evolution(distortion_fitness, population, generations, _LLOYD_STEPS)
 
     def _refine(self, growth: Growth, beam: int, steps: int) -> None:
         if self.fitness == "paper":
             return
         refine(growth, beam, steps)
-        leaves = len(growth.tree.leaves)
-        # A large tree is there to stand in for a full search, so it gives up nothing for bits.
-        if self.max_distortion is None and leaves <= _LARGE_TREE:
-            allowance = _BIT_ALLOWANCE * min(1, leaves / 256) ** 0.35
+        if self.charge_for_bits:
+            allowance = _BIT_ALLOWANCE * min(1, len(growth.tree.leaves) / 256) ** 0.35
             trade_for_bits(growth, beam, steps, allowance)
 
     def _search(

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from nnvq_torch._utils.host import may_hold
-from nnvq_torch._utils.tracing import exporting
+from nnvq_torch._utils.tracing import compiling, exporting
 from nnvq_torch.data.sequences import MAX_MAGNITUDE
 from nnvq_torch.errors import InputError
+from nnvq_torch.kernels.nearest import search_dtype
 from nnvq_torch.layers.frames import ABSENT, with_stages
 
 
@@ -48,13 +49,9 @@ class Layout:
         """A stream's `[..., size]` state as `[rows, size]`; zeros start a stream."""
         if state is None:
             return template.new_zeros((self.rows, size))
-        state = _as_tensor("state", state, template)
-        if state.shape != (*self.leading, size):
-            raise InputError(
-                f"state must have shape {(*self.leading, size)}, got {tuple(state.shape)}"
-            )
+        state = as_state(state, self.leading, size, template)
         check_finite("state", state)
-        return _shaped(_converted(state, template), self.rows)
+        return _shaped(state, self.rows)
 
     def unpack_state(self, state: Tensor) -> Tensor:
         """`[rows, size]` to `[..., size]`."""
@@ -62,7 +59,13 @@ class Layout:
 
 
 def check_input(x: Any, mask: Any, dim: int, template: Tensor) -> tuple[Tensor, Layout]:
-    """`x` as `[..., T, dim]` in the dtype of `template`, with zeros under the mask."""
+    """`as_frames`, with the mask turned into a layout."""
+    x, mask = as_frames(x, mask, dim, template)
+    return x, Layout(x.shape[:-1], mask)
+
+
+def as_frames(x: Any, mask: Any, dim: int, template: Tensor) -> tuple[Tensor, Tensor | None]:
+    """`x` as `[..., T, dim]` in the dtype of `template`, with zeros under the boolean mask."""
     x = _as_tensor("x", x, template)
     if x.ndim < 2 or x.shape[-1] != dim:
         raise InputError(f"x must be [..., T, {dim}], got shape {tuple(x.shape)}")
@@ -71,21 +74,37 @@ def check_input(x: Any, mask: Any, dim: int, template: Tensor) -> tuple[Tensor, 
         mask = _as_tensor("mask", mask, template)
         if mask.shape != x.shape[:-1]:
             raise InputError(f"mask must have shape {tuple(x.shape[:-1])}, got {tuple(mask.shape)}")
-        if mask.dtype != torch.bool and not exporting() and (mask != mask.bool()).any():
+        is_traced = compiling() or exporting()
+        if mask.dtype != torch.bool and not is_traced and (mask != mask.bool()).any():
             raise InputError(f"mask must hold only 0 and 1, got {mask[mask != mask.bool()][0]}")
         mask = mask.bool()
         x = x.masked_fill(~mask[..., None], 0)
-    return x, Layout(x.shape[:-1], mask)
+    return x, mask
 
 
-def check_codes(codes: Any, size: int, stages: int, template: Tensor) -> tuple[Tensor, Layout]:
-    """`codes` as int64 `[..., T, stages]`; stages that were cut off become absent."""
+def as_state(state: Any, leading: tuple[int, ...], size: int, template: Tensor) -> Any:
+    """`state` as `[*leading, size]` in the dtype of `template`; None stays None."""
+    if state is None:
+        return None
+    state = _as_tensor("state", state, template)
+    if state.shape != (*leading, size):
+        raise InputError(f"state must have shape {(*leading, size)}, got {tuple(state.shape)}")
+    return _converted(state, template)
+
+
+def as_codes(codes: Any, stages: int, template: Tensor) -> Tensor:
+    """`codes` as int64 `[..., T, n]`, where n is at most `stages`."""
     codes = _as_tensor("codes", codes, template)
     if codes.is_floating_point() or codes.dtype == torch.bool:
         raise InputError(f"codes must be integers, got {codes.dtype}")
     if codes.ndim < 2 or not 1 <= codes.shape[-1] <= stages:
         raise InputError(f"codes must be [..., T, {stages}], got shape {tuple(codes.shape)}")
-    codes = codes.long()
+    return codes.long()
+
+
+def check_codes(codes: Any, size: int, stages: int, template: Tensor) -> tuple[Tensor, Layout]:
+    """`as_codes`, each within the codebook; stages that were cut off become absent."""
+    codes = as_codes(codes, stages, template)
     low = ABSENT
     if not exporting() and codes.numel():
         low, high = map(int, codes.aminmax())
@@ -94,6 +113,25 @@ def check_codes(codes: Any, size: int, stages: int, template: Tensor) -> tuple[T
             raise InputError(f"codes must be from {ABSENT} (absent) to {size - 1}, got {bad}")
     mask = codes[..., 0] != ABSENT if low == ABSENT else None
     return with_stages(codes, stages), Layout(codes.shape[:-1], mask)
+
+
+def as_codebooks(name: str, codebooks: Any, *, staged: bool) -> Tensor:
+    """A copy of codewords that a user gave, as `[stages, size, dim]` in float32 or float64."""
+    try:
+        if isinstance(codebooks, list | tuple):
+            codebooks = torch.stack([torch.as_tensor(part) for part in codebooks])
+        words = torch.as_tensor(codebooks).detach()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} must be a tensor or an array: {error}") from None
+    is_stack = words.ndim == 3 and (staged or len(words) == 1)
+    if not (words.ndim == 2 or is_stack) or words.numel() == 0:
+        wanted = "[size, dim] or [stages, size, dim]" if staged else "[size, dim]"
+        raise InputError(f"{name} must be {wanted}, got shape {tuple(words.shape)}")
+    if words.is_complex():
+        raise InputError(f"{name} must be real, got {words.dtype}")
+    words = words.to(search_dtype(words.dtype), memory_format=torch.contiguous_format, copy=True)
+    check_finite(name, words)
+    return words if is_stack else words[None]
 
 
 def _shaped(values: Tensor, *leading: int) -> Tensor:

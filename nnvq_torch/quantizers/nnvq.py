@@ -57,6 +57,8 @@ class NNVQ(Quantizer):
         torch.Size([1000, 1])
     """
 
+    units: Normalizer
+
     def __init__(
         self,
         dim: int,
@@ -84,7 +86,7 @@ class NNVQ(Quantizer):
         self.encoder = ElmanNetwork(self.dim, self.hidden, self.recurrent)
         self.decoder = ElmanNetwork(self.dim, self.hidden, self.recurrent)
         OnlineUpdater(self.units, self.codewords, k_means=False).attach(self)
-        self._initialize_unless_meta()
+        self._finish_building()
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         self.encoder.reset_parameters(generator)
@@ -136,6 +138,14 @@ class NNVQ(Quantizer):
         output, state = self.decoder(self.codewords(codes)[..., 0, :], mask, state)
         return Decoded(output, state)
 
+    def _decoder_states(self, codes: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.recurrent:
+            return super()._decoder_states(codes)
+        decoder, words = self.decoder, self.codewords(codes)[..., 0, :]
+        states = decoder.states(words, words.new_zeros((len(words), self.hidden)))
+        undriven = decoder.advance(decoder.input.bias, states, decoder.contraction())
+        return states, self.units.denormalize(decoder.output(undriven))
+
     def _loss(self, z: Tensor, mask: Tensor | None, codes: Tensor, decoded: Decoded) -> Tensor:
         """Both networks' losses, so that a host trains both."""
         state = z.new_zeros((len(z), self.state_size))
@@ -146,7 +156,7 @@ class NNVQ(Quantizer):
     def _fit(self, data: Sequences, settings: FitSettings, context: FitContext) -> None:
         """The decoder and codebook first; then the encoder, with those two fixed."""
         path_work = self.codebook_size * self.hidden * (self.dim + _TANH_WORK)
-        plan = Plan.of(self, data, settings, path_work, _LEARNING_RATE)
+        plan = Plan.of(self, data, settings, path_work, _LEARNING_RATE, context)
         encoder_steps, work = int(plan.steps * _ENCODER_SHARE), plan.frames * plan.beam * path_work
         with self._choosing(by_encoder=False), small_steps(self.template, work):
             fit = DecoderFit.start(self, data, plan, context)

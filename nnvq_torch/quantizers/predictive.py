@@ -1,6 +1,6 @@
 """A quantizer whose memory of past codes moves and scales its codebook."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from nnvq_torch.layers.normalizer import Normalizer
 from nnvq_torch.layers.perceptron import Perceptron, reset_linear
 from nnvq_torch.layers.predictor import LinearPredictor
 from nnvq_torch.quantizers.base import COMMITMENT, MAX_HIDDEN, RATE_PENALTY, Quantizer
+from nnvq_torch.quantizers.composite import split
 from nnvq_torch.search.settings import Search
 from nnvq_torch.training.context import FitContext
 from nnvq_torch.training.decoder import DecoderFit, Plan
@@ -29,6 +30,16 @@ from nnvq_torch.training.settings import FitSettings
 _STAGE_BEAM = 4  # partial sums kept between stages for each path; this needs no look-ahead
 _LEARNING_RATE = 5e-3
 _STEP_OVERHEAD = 0.005  # seconds that a CPU spends on a step beside its multiply-adds
+
+
+class _DecoderRun(NamedTuple):
+    """The decoder's values at every frame, `[rows, T, ...]`."""
+
+    gates: Tensor
+    memory: Tensor  # before the frame
+    shift: Tensor
+    scale: Tensor
+    loops: list[Tensor]  # `first` and, if there are later stages, `later`
 
 
 class PredictiveNNVQ(Quantizer):
@@ -53,6 +64,10 @@ class PredictiveNNVQ(Quantizer):
         beam: The paths that `encode` and `forward` keep by default. At 1, nothing looks ahead.
         lookahead: How many later frames a code may depend on, at a wider beam.
         stage_dropout: The share of training calls that use only some of the stages.
+        groups: How many equal slices of the vector are coded side by side, each by a quantizer of
+            its own. Code `stage * groups + group` of a frame is that pair's.
+        codebook_dim: The length of a codeword, if a vector or slice is to be projected to fewer
+            dimensions and back.
         commitment: See `Quantizer`.
         rate_penalty: See `Quantizer`.
 
@@ -75,6 +90,8 @@ class PredictiveNNVQ(Quantizer):
         beam: int = 1,
         lookahead: int = 32,
         stage_dropout: float = 0.0,
+        groups: int = 1,
+        codebook_dim: int | None = None,
         commitment: float = COMMITMENT,
         rate_penalty: float = RATE_PENALTY,
     ) -> None:
@@ -83,6 +100,8 @@ class PredictiveNNVQ(Quantizer):
         self.hidden = check_int("hidden", hidden, 1, MAX_HIDDEN)
         self.lookahead = check_int("lookahead", lookahead, 0)
         self.stage_dropout = check_float("stage_dropout", stage_dropout, 0, 1)
+        if split(self, PredictiveNNVQ, groups, codebook_dim):
+            return
         # The memory has one more unit, which says that the stream has started.
         self._state_sizes = [1 + self.hidden] + [self.dim] * min(self.stages, 2)
         self.state_size = sum(self._state_sizes)
@@ -92,29 +111,34 @@ class PredictiveNNVQ(Quantizer):
         self.cell = Perceptron(self.dim, 2 * self.hidden, 2 * self.hidden)
         self.head = Perceptron(1 + self.hidden, 2 * self.hidden, 2 * self.dim)
         OnlineUpdater(self.units, self.codewords, self.predictor).attach(self)
-        self._initialize_unless_meta()
+        self._finish_building()
 
     @torch.no_grad()
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
-        for layer in (self.cell.direct, self.cell.hidden, self.cell.output, self.head.hidden):
+        if self.inner is None:
+            self._reset_networks(generator)
+        super().reset_parameters(generator)
+
+    def _reset_networks(self, generator: torch.Generator | None) -> None:
+        # The memory's units start with time constants from short to long.
+        decays = torch.linspace(0, 1, self.hidden, device="cpu", dtype=torch.float32)
+        reset_linear(self.cell.direct, generator, gain=2, first_biases=decays)
+        for layer in (self.cell.hidden, self.cell.output, self.head.hidden):
             reset_linear(layer, generator, gain=2)
         # A silent head makes the untrained model a linear predictive quantizer.
         reset_linear(self.head.direct, generator, gain=0)
         reset_linear(self.head.output, generator, gain=0)
-        # The memory's units start with time constants from short to long.
-        self.cell.direct.bias[: self.hidden] = torch.linspace(0, 1, self.hidden, device="cpu")
-        super().reset_parameters(generator)
 
     def gpu_saving_to_encode(self, vectors: int) -> float:
         return cpu_seconds(vectors * self.beam * self._path_work())
 
     def gpu_saving_to_fit(self, data: Sequences, settings: FitSettings) -> float:
-        plan = Plan.of(self, data, settings, self._path_work(), _LEARNING_RATE)
+        plan = Plan.of(self, data, settings, self._path_work(), _LEARNING_RATE, FitContext())
         work = plan.beam * self._path_work() + 3 * self._network_work()  # forward and backward
         return plan.steps * (_STEP_OVERHEAD + cpu_seconds(plan.frames * work))
 
     def _fit(self, data: Sequences, settings: FitSettings, context: FitContext) -> None:
-        plan = Plan.of(self, data, settings, self._path_work(), _LEARNING_RATE)
+        plan = Plan.of(self, data, settings, self._path_work(), _LEARNING_RATE, context)
         with small_steps(self.template, plan.frames * self._network_work()):
             fit = DecoderFit.start(self, data, plan, context)
             fit.run(fit.decoder_phase(plan.steps, self._network(), self._emphasis))
@@ -141,25 +165,43 @@ class PredictiveNNVQ(Quantizer):
         )
 
     def _decode(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
+        run = self._run_decoder(codes, state)
+        with torch.no_grad():
+            output = sum(run.loops[1:], run.loops[0])  # first + later
+            last_memory = advance(last_present(run.gates, mask), last_present(run.memory, mask))
+            reached = torch.cat([last_memory, *(last_present(y, mask) for y in run.loops)], -1)
+        if torch.is_grad_enabled():
+            # No gradient passes through A and B: it would describe errors that pile up, while the
+            # search corrects them at the next frame.
+            words = look_up(self.codewords.weight, codes)
+            output = _AsIfDrivenBy.apply(output, run.shift, run.scale, words)
+        return Decoded(output, next_state(reached, state, mask), run.scale.detach())
+
+    def _decoder_states(self, codes: Tensor) -> tuple[Tensor, Tensor]:
+        run = self._run_decoder(codes, self.template.new_zeros((len(codes), self.state_size)))
+        memory = advance(run.gates, run.memory)
+        prediction, _ = self._predict(memory)
+        for loop, matrix in zip(run.loops, self.predictor.matrices, strict=False):
+            prediction = prediction + loop @ matrix
+        return torch.cat([memory, *run.loops], -1), self.units.denormalize(prediction)
+
+    def _run_decoder(self, codes: Tensor, state: Tensor) -> _DecoderRun:
+        """The equations of the class, for all frames at once."""
         start_memory, *start_outputs = state.split(self._state_sizes, -1)
         gates = self._gates(codes[..., :1])
-        memory = memories(gates, start_memory)  # before each frame
-        predicted = predict(memory.flatten(0, 1), self.head.weights(), self.predictor.innovation)
-        shift, scale = (part.unflatten(0, codes.shape[:2]) for part in predicted)
+        memory = memories(gates, start_memory)
+        shift, scale = self._predict(memory)
         weight = self.codewords.weight
         with torch.no_grad():
             drives = [torch.addcmul(shift, scale, look_up(weight[:1], codes[..., :1]))]
             if self.stages > 1:
                 drives.append(look_up(weight[1:], codes[..., 1:]).mul_(scale))
             loops = list(map(matrix_scan, drives, self.predictor.matrices, start_outputs))
-            output = sum(loops[1:], loops[0])  # first + later
-            last_memory = advance(last_present(gates, mask), last_present(memory, mask))
-            reached = torch.cat([last_memory, *(last_present(loop, mask) for loop in loops)], -1)
-        if torch.is_grad_enabled():
-            # No gradient passes through A and B: it would describe errors that pile up, while the
-            # search corrects them at the next frame.
-            output = _AsIfDrivenBy.apply(output, shift, scale, look_up(weight, codes))
-        return Decoded(output, next_state(reached, state, mask), scale.detach())
+        return _DecoderRun(gates, memory, shift, scale, loops)
+
+    def _predict(self, memory: Tensor) -> tuple[Tensor, Tensor]:
+        shift, scale = predict(memory.flatten(0, 1), self.head.weights(), self.predictor.innovation)
+        return shift.unflatten(0, memory.shape[:2]), scale.unflatten(0, memory.shape[:2])
 
     def _prediction(self, x: Tensor) -> Tensor:
         mean = self.units.mean
@@ -188,7 +230,7 @@ class PredictiveNNVQ(Quantizer):
 
     def _network_work(self) -> int:
         """About how many multiply-adds the networks take for a frame."""
-        return sum(parameter.numel() for parameter in self._network())
+        return 6 * self.hidden * (self.dim + self.hidden) + 4 * self.hidden * self.dim
 
     def _path_work(self) -> int:
         """The same, of the search, for each path."""

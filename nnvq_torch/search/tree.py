@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from nnvq_torch.errors import InputError
-from nnvq_torch.kernels.descent import TreeSearch
+from nnvq_torch.kernels.descent import FARTHEST, TreeSearch
+from nnvq_torch.kernels.forms import block_elements
 
 MAX_CHILDREN = 32
 MAX_DEPTH = 1024
@@ -15,7 +16,7 @@ MAX_DEPTH = 1024
 
 @dataclass(frozen=True)
 class Tree:
-    """Node 0 is the root. Every other node follows its parent, and siblings are side by side."""
+    """Node 0 is the root. Every other node follows its parent. Codes number the leaves in order."""
 
     centres: Tensor  # [nodes, dim]
     parents: Tensor  # [nodes], -1 for the root
@@ -61,13 +62,70 @@ class Tree:
         return list(depths.argsort(stable=True).split(depths.bincount().tolist()))[1:]
 
     @cached_property
+    def _families_together(self) -> Tensor | None:
+        """An order of the nodes that puts siblings side by side; None if they already are."""
+        families = self.parents.unique_consecutive()
+        return (
+            None if len(families) == len(families.unique()) else self.parents.argsort(stable=True)
+        )
+
+    @cached_property
     def search(self) -> TreeSearch:
-        """The tree, laid out for descent."""
-        return TreeSearch(self.centres, self.penalties, self.parents, self.child_counts)
+        """The tree, laid out for descent. A tree that is growing keeps its numbers there."""
+        order = self._families_together
+        if order is None:
+            return TreeSearch(self.centres, self.penalties, self.parents, self.child_counts)
+        parents = order.argsort()[self.parents[order]]
+        return TreeSearch(
+            self.centres[order], self.penalties[order], parents, self.child_counts[order]
+        )
 
     def descend(self, x: Tensor, beam: int) -> Tensor:
         """The leaf node, `[N]`, of each of `[N, dim]` vectors."""
-        return self.search(x, beam, len(self.levels))
+        nodes, order = self.search(x, beam, len(self.levels)), self._families_together
+        return nodes if order is None else order.index_select(0, nodes)
+
+    def paths(self, codes: Tensor) -> Tensor:
+        """The nodes from the root to each code's leaf, `[..., 1 + depth]`, filled up with -1."""
+        table = self.parents.new_full((len(self), 1 + len(self.levels)), -1)
+        table[0, 0] = 0
+        for depth, nodes in enumerate(self.levels, 1):
+            table[nodes] = table[self.parents[nodes]]
+            table[nodes, depth] = nodes
+        return table[self.leaves[codes]].masked_fill(codes[..., None] < 0, -1)
+
+    def nearest_leaves(self, x: Tensor, count: int, beam: int) -> tuple[Tensor, Tensor]:
+        """The squared distances and codes, `[N, count]`, of the nearest leaves that a beam finds.
+
+        A leaf stays in the beam, and competes with the nodes of the next level.
+        """
+        children = self._children
+        rows = max(1, 4 * block_elements(x.device) // (beam * children.shape[1] * x.shape[1]))
+        distances, codes = [], []
+        for block in x.split(rows):
+            nodes = self.parents.new_zeros((len(block), 1))
+            for _ in range(max(1, len(self.levels))):
+                nodes = children[nodes].flatten(1)
+                errors = (
+                    torch.embedding(self.centres, nodes.clamp(min=0)) - block[:, None]
+                ).square()
+                errors = errors.sum(-1).clamp(max=FARTHEST).masked_fill(nodes < 0, torch.inf)
+                errors, best = errors.topk(min(beam, nodes.shape[1]), largest=False)
+                nodes = nodes.gather(1, best)
+            distances.append(errors[:, :count])
+            codes.append(self.codes[nodes[:, :count]])
+        return torch.cat(distances), torch.cat(codes)
+
+    @cached_property
+    def _children(self) -> Tensor:
+        """`[nodes + 1, widest]`, filled up with -1. A leaf is its own child; -1 has none."""
+        counts = self.child_counts
+        table = counts.new_full((len(self) + 1, max(1, int(counts.max()))), -1)
+        parents, nodes = self.parents[1:].sort(stable=True)
+        ranks = torch.arange(len(nodes), device=nodes.device) - (counts.cumsum(0) - counts)[parents]
+        table[parents, ranks] = nodes + 1
+        table[self.leaves, 0] = self.leaves
+        return table
 
     def encode(self, x: Tensor, beam: int) -> Tensor:
         """`[rows, T, dim]` vectors to their codes, `[rows, T, 1]`."""
@@ -104,9 +162,8 @@ class Tree:
         nodes = torch.arange(len(self), device=parents.device)
         if not len(self) or parents[0] != -1 or (parents[1:] < 0).any() or (parents >= nodes).any():
             raise InputError("each node but the root must follow its parent")
-        families = parents.unique_consecutive()
-        if len(families) != len(families.unique()) or self.child_counts.max() > MAX_CHILDREN:
-            raise InputError(f"a node's children must be side by side, and {MAX_CHILDREN} at most")
+        if self.child_counts.max() > MAX_CHILDREN:
+            raise InputError(f"a node may have {MAX_CHILDREN} children at most")
         if not (self.centres.isfinite().all() and self.penalties.abs().max() < 1e30):
             raise InputError("its codewords hold NaN or infinity")
         _ = self.levels

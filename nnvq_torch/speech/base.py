@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from nnvq_torch._utils.arguments import constructor_arguments
 from nnvq_torch._utils.integers import ceil_div
+from nnvq_torch._utils.precision import keeping_float32
 from nnvq_torch._utils.seeding import seeded_generator
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.sequences import Sequences, to_array
@@ -20,7 +21,14 @@ from nnvq_torch.speech.celp import Celp
 from nnvq_torch.speech.envelope import FRAME
 from nnvq_torch.speech.level import normalize
 from nnvq_torch.speech.spectra import RATE
-from nnvq_torch.training.context import Callbacks, Checkpoints, FitContext, fitting, section
+from nnvq_torch.training.context import (
+    Callbacks,
+    Checkpoints,
+    FitContext,
+    check_not_frozen,
+    fitting,
+    section,
+)
 from nnvq_torch.training.settings import FitSettings
 
 SEGMENT_FRAMES = 256
@@ -60,6 +68,11 @@ class SpeechModel(nn.Module, ABC):
         """A tensor of the device and dtype in which the model computes."""
         return self.celp.excitation.codewords.weight.detach()
 
+    @property
+    def is_trained(self) -> bool:
+        """Whether the model has been fitted."""
+        return bool(self.celp.excitation.codewords.counts.any())
+
     def fit(
         self,
         data: Any,
@@ -68,10 +81,11 @@ class SpeechModel(nn.Module, ABC):
         *,
         steps: int | None = None,
         augment: float | None = None,
+        warm_start: bool = False,
         checkpoints: Checkpoints | None = None,
         distributed: bool = False,
     ) -> Self:
-        """Train afresh.
+        """Train on recordings.
 
         Args:
             data: A recording, `[samples]` at 8 kHz, or a list of them.
@@ -79,18 +93,22 @@ class SpeechModel(nn.Module, ABC):
             callback: `callback(step, metrics)`, or a list of them.
             steps: Of all parts together.
             augment: How many varied copies of each recording to add.
+            warm_start: Whether to go on from the present weights.
             checkpoints: Where to keep snapshots, and to resume from.
             distributed: Whether all ranks make this call, and share each batch.
 
         Returns:
             This model, in eval mode.
         """
+        check_not_frozen(self)
         settings, recordings = FitSettings(steps, augment=augment), _recordings(data)
         copies = self._usual_copies if augment is None else round(augment)
-        with fitting(self.template.device, seed, callback, checkpoints, distributed) as context:
+        options = checkpoints, distributed, bool(warm_start) and self.is_trained
+        with fitting(self.template.device, seed, callback, *options) as context:
             speech = _training_speech(recordings, copies, seed)
-            self.eval().reset_parameters(seeded_generator(seed))
-            self._train_parts(speech, settings.steps or self._usual_steps, context)
+            if not context.warm_start:
+                self.reset_parameters(seeded_generator(seed))
+            self.eval()._train_parts(speech, settings.steps or self._usual_steps, context)
         return self
 
     def gpu_saving_to_encode(self, vectors: int) -> float:
@@ -120,6 +138,19 @@ class SpeechModel(nn.Module, ABC):
     @abstractmethod
     def _parts(self) -> Sequence[Part]:
         """What `fit` trains, in order."""
+
+    def _finish_building(self) -> None:
+        """A constructor's last step."""
+        self._apply(lambda tensor: tensor)
+        if not self.template.is_meta:
+            self.reset_parameters()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        was_meta = self.template.is_meta
+        super()._apply(keeping_float32(fn), recurse)
+        if was_meta and not self.template.is_meta:  # `to_empty` leaves garbage
+            self.reset_parameters()
+        return self
 
     def _train_parts(self, speech: Speech, steps: int, context: FitContext) -> None:
         parts, snapshot = self._parts(), context.snapshot
@@ -158,7 +189,7 @@ def _training_speech(data: Sequences, copies: int, seed: int) -> Speech:
 
 def _segments(pieces: Sequences, rng: np.random.Generator | None) -> Tensor:
     """The pieces end to end at one power, varied if there is an `rng`, and cut into segments."""
-    parts = [torch.zeros(0, device="cpu")]
+    parts = [torch.zeros(0, device="cpu", dtype=torch.float32)]
     for piece in pieces.tensors():
         x = piece[:, 0] - piece.mean()
         x = x / x.abs().max().clamp(min=1e-30)

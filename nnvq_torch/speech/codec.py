@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from nnvq_torch._utils.precision import full_precision
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import InputError, check_float, check_int
+from nnvq_torch.quantizers.inputs import check_finite
 from nnvq_torch.quantizers.predictive import PredictiveNNVQ
 from nnvq_torch.search.settings import MAX_BEAM
 from nnvq_torch.speech import envelope, lpc, spectra
@@ -122,11 +123,11 @@ class SpeechCodec(SpeechModel):
         )
         size = 1 << CODE_BITS
         self.envelope = PredictiveNNVQ(FRAME // SUBFRAME * BANDS, size, stages=envelope_stages)
+        self.envelope._is_inner = True
         excitation = StagedExcitation(SUBFRAME, size, self.stage_choices[-1], 1 << gain_bits)
         self.celp = Celp(ORDER + 1, PitchPredictor(SUBFRAME, 1 << tap_bits), excitation)
         self.postfilter = PostFilter(hidden)
-        if not self.template.is_meta:
-            self.reset_parameters()
+        self._finish_building()
 
     def frame_bits(self) -> list[int]:
         """The size of a frame.
@@ -151,7 +152,14 @@ class SpeechCodec(SpeechModel):
         Returns:
             The codes.
         """
-        beam = beam or self.beam
+        beam = self.beam if beam is None else check_int("beam", beam, 1, MAX_BEAM)
+        x = torch.as_tensor(x).to(self.template)
+        if x.ndim != 2 or x.numel() == 0 or x.shape[1] % FRAME:
+            raise InputError(
+                f"x must be [rows, samples], in whole frames of {FRAME} samples, got shape "
+                f"{tuple(x.shape)}; compress takes a recording of any length"
+            )
+        check_finite("x", x)
         with full_precision(self.template.device, convolves=True):
             level, x = normalize(x)
             codes, mode, residual, estimates, side = self._prepare(x, bits, beam)
@@ -206,7 +214,13 @@ class SpeechCodec(SpeechModel):
         stages = mode.new_tensor(self.stage_choices)[mode].repeat_interleave(2, 1)
         loudness = envelopes.logsumexp(-1) / 4
         rises = pad(loudness, (1, 1), value=_SILENCE / 4).diff() * 4
-        cues = [loudness, rises[:, :-1], rises[:, 1:], stages / 4, (stages > 0).to(loudness)]
+        cues = [
+            loudness,
+            rises[:, :-1],
+            rises[:, 1:],
+            stages.to(loudness) / 4,
+            (stages > 0).to(loudness),
+        ]
         return filters, Side(weighting, log_size, torch.stack(cues, -1).clamp(-4, 4), stages)
 
     def _allot(self, envelopes: Tensor, bits: int) -> Tensor:
@@ -236,6 +250,7 @@ class SpeechCodec(SpeechModel):
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         self.celp.reset_parameters(generator)
         self.postfilter.reset_parameters(generator)
+        self.envelope.reset_parameters(generator)
 
     def _parts(self) -> Sequence[Part]:
         return [

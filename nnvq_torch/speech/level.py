@@ -36,7 +36,7 @@ def restore(levels: Tensor, x: Tensor) -> Tensor:
 
 def amplitude(level: Tensor) -> Tensor:
     """The factor that a level stands for. Level 0 is silence."""
-    return torch.exp2((level - _UNIT_LEVEL) / _LEVELS_AN_OCTAVE) * (level > 0)
+    return torch.exp2((level - _UNIT_LEVEL).float() / _LEVELS_AN_OCTAVE) * (level > 0)
 
 
 def _without_offset(x: Tensor) -> Tensor:

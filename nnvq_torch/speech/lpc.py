@@ -28,7 +28,7 @@ def levinson(autocorrelation: Tensor, noise: float) -> tuple[Tensor, Tensor]:
 
 def widen(filters: Tensor, factor: float) -> Tensor:
     """A(z / factor): the same resonances, less sharp."""
-    return filters * factor ** torch.arange(filters.shape[-1], device=filters.device)
+    return filters * factor ** torch.arange(filters.shape[-1], device=filters.device).to(filters)
 
 
 def fir(filters: Tensor, x: Tensor) -> Tensor:

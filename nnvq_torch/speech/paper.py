@@ -51,8 +51,7 @@ class PaperCelp(SpeechModel):
             else PlainExcitation(VECTOR, codebook_size, trained=excitation == "trained")
         )
         self.celp = Celp(ORDER, PitchPredictor(SUBFRAME, None), codebook)
-        if not self.template.is_meta:
-            self.reset_parameters()
+        self._finish_building()
 
     @torch.no_grad()
     def forward(self, recordings: Sequence[Tensor]) -> list[Tensor]:

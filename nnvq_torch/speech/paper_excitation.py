@@ -84,7 +84,7 @@ class RecurrentExcitation(PlainExcitation):
         size = _size(context)
         so_far = context.so_far / size
         known = [soft_limit(memory), context.log_scale, so_far, so_far.abs(), context.taps]
-        inputs = torch.cat([*known, 50 / context.lag[..., None], size.log() / 2 + 1], -1)
+        inputs = torch.cat([*known, 50 / context.lag[..., None].to(size), size.log() / 2 + 1], -1)
         shift, by_sine, by_sample = soft_limit(self.head(inputs), _OUTPUT_RANGE).chunk(3, -1)
         filtered = convolution_matrix(context.response)
         shaping = (

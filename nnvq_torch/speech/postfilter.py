@@ -53,7 +53,7 @@ class PostFilter(nn.Module):
         """`[rows, samples]`; `envelopes` and `cues` have a row for each subframe."""
         sources = [speech, excitation.abs(), _noise(speech.shape[1]).to(speech)]
         decoded, harmonics, noise = (spectra.stft(x, _WINDOW, SUBFRAME) for x in sources)
-        centres = torch.linspace(0, 1, _BANDS, device=speech.device).to(speech)
+        centres = torch.linspace(0, 1, _BANDS, device=speech.device, dtype=speech.dtype)
         wanted = envelopes @ spectra.interpolation(BANDS, centres)
         have = (spectra.band_means(spectra.power(decoded), _BANDS) + FLOOR).log()
         features = [have / 4 + 1.5, (have - wanted) / 2, envelopes / 4 + 1.5, cues]

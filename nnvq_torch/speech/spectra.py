@@ -17,7 +17,8 @@ def windows(x: Tensor, length: int, hop: int) -> Tensor:
 
 def hann(length: int, like: Tensor) -> Tensor:
     """A symmetric Hann window of unit energy, so that power spectra average to the power."""
-    window = ((torch.arange(length, device=like.device) + 0.5) * torch.pi / length).sin().square()
+    times = torch.arange(length, device=like.device, dtype=like.dtype) + 0.5
+    window = (times * torch.pi / length).sin().square()
     return (window / window.norm()).to(like)
 
 
@@ -48,7 +49,9 @@ def power(spectra: Tensor) -> Tensor:
 
 def mel_positions(like: Tensor, size: int = FFT_SIZE) -> Tensor:
     """Where each bin lies on the mel scale, from 0 to 1."""
-    mels = torch.log1p(torch.fft.rfftfreq(size, 1 / RATE, device=like.device) / _MEL_CORNER)
+    mels = torch.log1p(
+        torch.fft.rfftfreq(size, 1 / RATE, device=like.device, dtype=like.dtype) / _MEL_CORNER
+    )
     return (mels / mels[-1]).to(like)
 
 

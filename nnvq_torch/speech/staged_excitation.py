@@ -49,7 +49,9 @@ class StagedExcitation(Excitation):
         self.head.reset_parameters(generator, silent=True)
         weight = self.codewords.weight
         sizes = 0.25 * 0.9 ** torch.arange(len(weight), device="cpu")[:, None, None]
-        self.codewords.assign(sizes * torch.randn(weight.shape, generator=generator, device="cpu"))
+        self.codewords.start_from(
+            sizes * torch.randn(weight.shape, generator=generator, device="cpu")
+        )
         span = _GAIN_SPAN * math.log2(len(self.log_gains))
         self.log_gains.copy_(torch.linspace(-span, span, len(self.log_gains), device="cpu"))
 

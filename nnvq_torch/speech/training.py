@@ -43,7 +43,9 @@ class Examples(NamedTuple):
             parts = fields(speech.segments[first : first + SEGMENTS_AT_ONCE].to(like))
             joined = torch.cat([part.reshape(*part.shape[:2], -1).float() for part in parts], -1)
             values = (
-                torch.empty(len(speech.segments), *joined.shape[1:], device="cpu")
+                torch.empty(
+                    len(speech.segments), *joined.shape[1:], device="cpu", dtype=torch.float32
+                )
                 if values is None
                 else values
             )

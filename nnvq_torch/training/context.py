@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nnvq_torch._utils.precision import full_precision
 from nnvq_torch._utils.ranks import Ranks
 from nnvq_torch._utils.threads import hosts_threads
-from nnvq_torch.errors import check_int
+from nnvq_torch.errors import InputError, check_int
 
 Callback = Callable[[int, dict[str, float]], object]
 Callbacks = Callback | Sequence[Callback] | None
@@ -60,6 +60,10 @@ class FitContext:
         step: How many steps are done, over all parts.
         total_steps: How many are expected.
         label: Goes before the name of each metric.
+        warm_start: Whether to go on from the present weights.
+        groups: How many like models are fitted in turn.
+        groups_left: How many of those are not done, the present one included.
+        finished: The weights of the others, which every snapshot must hold too.
     """
 
     seed: int = 0
@@ -70,14 +74,18 @@ class FitContext:
     step: int = 0
     total_steps: int = 0
     label: str = ""
+    warm_start: bool = False
+    groups: int = 1
+    groups_left: int = 1
+    finished: dict[str, Tensor] = field(default_factory=dict)
 
     def expect(self, steps: int) -> None:
         """Make room in `total_steps` for what is to come.
 
         Args:
-            steps: How many more steps there are, at least.
+            steps: How many more steps the present model takes, at least.
         """
-        self.total_steps = max(self.total_steps, self.step + steps)
+        self.total_steps = max(self.total_steps, self.step + steps * self.groups_left)
 
     def report(self, metrics: dict[str, float], step: int | None = None) -> None:
         """Count a step, and tell the callbacks.
@@ -102,7 +110,7 @@ class FitContext:
             **notes: See `Snapshot`.
         """
         if self.checkpoints is not None:
-            self.checkpoints.write(Snapshot(tensors, notes | {"step": step}))
+            self.checkpoints.write(Snapshot(self.finished | tensors, notes | {"step": step}))
 
     def skips(self, steps: int) -> bool:
         """Pass over a part of the training, if the snapshot is from after its end.
@@ -137,6 +145,7 @@ def fitting(
     callback: Callbacks,
     checkpoints: Checkpoints | None,
     distributed: bool,
+    warm_start: bool,
 ) -> Iterator[FitContext]:
     """The block that every `fit` runs in, whatever modes the caller has set. Gradients are off."""
     context = FitContext(
@@ -145,9 +154,21 @@ def fitting(
         [callback] if callable(callback) else callback or [],
         checkpoints,
         snapshot=None if checkpoints is None else checkpoints.read(),
+        warm_start=warm_start,
     )
     with torch.inference_mode(False), torch.no_grad(), full_precision(device):
         yield context
+
+
+def check_not_frozen(model: nn.Module, was_frozen: bool = False) -> None:
+    """Refuse to fit a model that is frozen, even in part: `fit` sets all of its weights."""
+    frozen = [name for name, weight in model.named_parameters() if not weight.requires_grad]
+    if frozen or (was_frozen and next(model.parameters(), None) is None):
+        part = f"its {frozen[0]} is" if frozen else "it is"
+        raise InputError(
+            f"fit trains all of this {type(model).__name__}, but {part} frozen: "
+            "call requires_grad_(True) first"
+        )
 
 
 def prefixed(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -16,7 +16,7 @@ from nnvq_torch.layers.frames import masked_mean
 from nnvq_torch.search.settings import Search
 from nnvq_torch.training.context import FitContext
 from nnvq_torch.training.loop import Outcome, Phase, Trainer
-from nnvq_torch.training.online import OnlineUpdater, draw_stages
+from nnvq_torch.training.online import FITTED, OnlineUpdater, draw_stages
 from nnvq_torch.training.sampling import Batch, WindowSampler
 from nnvq_torch.training.scoring import recovers, score
 from nnvq_torch.training.settings import FitSettings
@@ -33,6 +33,7 @@ _EPOCHS, _MIN_STEPS, _MAX_STEPS = 100, 300, 6000
 _WORK_BUDGET = 2 * 10**12  # in multiply-adds: a few minutes of one core
 _FRAME_OVERHEAD = 20_000  # the cost of a frame's gradient, in the same terms
 _MIN_STAGE_DROPOUT = 0.1  # so that a fitted model can always be cut to fewer stages
+_WARM_RATE_SHARE = 0.3  # the full rate would first undo much of what a warm start brings
 _HUBER_FROM = 4  # times the mean squared error
 
 
@@ -55,19 +56,20 @@ class Plan(NamedTuple):
         settings: FitSettings,
         path_work: int,
         learning_rate: float,
+        context: FitContext,
     ) -> "Plan":
         """Fill in defaults. The search takes `path_work` multiply-adds for each path and frame."""
         window = min(settings.window or _WINDOW, int(data.lengths.max()))
         batch_size = settings.batch_size or max(1, _BATCH_FRAMES // window)
         beam = settings.beam or model.beam
-        affordable = _WORK_BUDGET // (beam * path_work + _FRAME_OVERHEAD)
+        affordable = _WORK_BUDGET // context.groups // (beam * path_work + _FRAME_OVERHEAD)
         steps = min(_EPOCHS * data.total, affordable) // (batch_size * window)
         defaults = Plan(
             steps=min(max(steps, _MIN_STEPS), _MAX_STEPS),
             temperature=0.0,
             batch_size=batch_size,
             window=window,
-            learning_rate=learning_rate,
+            learning_rate=learning_rate * (_WARM_RATE_SHARE if context.warm_start else 1),
             beam=beam,
             stage_dropout=max(model.stage_dropout, _MIN_STAGE_DROPOUT),
             augment=1.0,
@@ -93,18 +95,19 @@ class DecoderFit:
 
     @staticmethod
     def start(model: "Quantizer", data: Sequences, plan: Plan, context: FitContext) -> "DecoderFit":
-        """Hold out some of the data, and set the model's first weights from the rest."""
+        """Hold out some of the data, and unless it is warm, start the model from the rest."""
         check_int("batch_size", plan.batch_size, context.ranks.count)
         rng, held_out, updater = np.random.default_rng(context.seed), data, model.updater
         assert updater is not None
         if data.total >= _MIN_VECTORS_TO_SPLIT:
             data, held_out = data.split(_VALIDATION_SHARE, rng)
         held_out = held_out.subset(_VALIDATION_VECTORS, _PIECE, rng)
-        x, mask = data.subset(_START_VECTORS, _PIECE, rng).padded(model.template)
-        generator = seeded_generator(context.seed)
-        model.reset_parameters(generator)
-        updater.initialize(x, mask, generator)
-        updater.set_calls(model)
+        if not context.warm_start:
+            x, mask = data.subset(_START_VECTORS, _PIECE, rng).padded(model.template)
+            generator = seeded_generator(context.seed)
+            model.reset_parameters(generator)
+            updater.initialize(x, mask, generator, is_sample=True)
+        updater.set_calls(model, FITTED)
         context.ranks.copy_from(0, model.state_dict().values())
         sizes = plan.batch_size, plan.window
         sampler = WindowSampler(data, updater.normalizer, *sizes, plan.augment, context.seed)

@@ -32,7 +32,9 @@ def score(
 ) -> Score:
     """Encode each sequence from a fresh state, with `model.encode` by default, and decode it."""
     error = RunningError()
-    counts = torch.zeros(model.stages, model.codebook_size, dtype=torch.int64, device="cpu")
+    counts = torch.zeros(
+        model.codes_per_frame, model.codebook_size, dtype=torch.int64, device="cpu"
+    )
     for x, mask in data.batches(model.template):
         codes = (encode or model.encode)(x, mask)
         error.add(x[mask], model.decode(codes)[mask])

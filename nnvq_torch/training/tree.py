@@ -50,9 +50,14 @@ class TreeDesign:
     max_leaves: int | None
 
     def fit(
-        self, model: "Quantizer", data: Sequences, settings: FitSettings, context: FitContext
+        self,
+        model: "Quantizer",
+        data: Sequences,
+        present: Tree | None,
+        settings: FitSettings,
+        context: FitContext,
     ) -> None:
-        """Design a tree, and store it in `model`."""
+        """Design a tree, or refine the `present` one, and store it in `model`."""
         steps = settings.steps or _REFINE_STEPS
         # A bound on distortion is a promise about every training vector, so it allows no sample.
         leaves = self.max_leaves if self.max_distortion is None else None
@@ -67,7 +72,9 @@ class TreeDesign:
         with small_steps(x):
             generator = seeded_generator(context.seed)
             growth = Growth(x.div_(scale), self.split_rule, goal, generator, progress.report)
-            if snapshot is None:
+            if present is not None:
+                tree = replace(present, centres=present.centres / scale)
+            elif snapshot is None:
                 tree = self.grow(growth, self.max_leaves)
                 nodes = {name: getattr(tree, name) for name in TreeBuffers._fields[:3]}
                 context.save(nodes, context.step)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import DIM, KINDS, SIZE, fitted, signal
+from tests.support import DIM, EVERY_KIND, KINDS, SIZE, fitted, signal
 
 
 @pytest.fixture(params=KINDS)
@@ -15,7 +15,7 @@ def model(kind, device):
 
 @pytest.fixture
 def fresh(kind, device):
-    return KINDS[kind](DIM, SIZE).to(device)
+    return EVERY_KIND[kind](DIM, SIZE).to(device)
 
 
 @pytest.fixture

@@ -7,7 +7,12 @@ import torch
 from torch.testing import assert_close
 
 from nnvq_torch import load, save, snr_db, torch_kernels
-from tests.support import DIM, KINDS, SIZE, TREE_KINDS, quick_fit, same, signal, weights
+from tests.support import DIM, EVERY_KIND, SIZE, TREE_KINDS, quick_fit, same, signal, weights
+
+
+@pytest.fixture(params=EVERY_KIND)
+def kind(request):
+    return request.param
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -17,7 +22,7 @@ def test_decoding_the_codes_gives_the_output(model, x, training):
         quantized, codes, loss = model(x)
         assert torch.equal(model.decode(codes), quantized)
         assert torch.equal(model.encode(x), codes)
-    assert codes.dtype == torch.int64 and codes.shape == (3, 21, model.stages)
+    assert codes.dtype == torch.int64 and codes.shape == (3, 21, model.codes_per_frame)
     assert loss.shape == () and loss > 0
 
 
@@ -27,7 +32,7 @@ def test_any_leading_shape_works(model, shape, training, device):
     x = torch.randn(*shape, DIM, device=device)
     quantized, codes, loss = model.train(training)(x)
     assert quantized.shape == model.decode(codes).shape == x.shape
-    assert codes.shape == model.encode(x).shape == (*shape, model.stages)
+    assert codes.shape == model.encode(x).shape == (*shape, model.codes_per_frame)
     assert model.encode_chunk(x)[1].shape == (*shape[:-1], model.state_size)
     assert loss.isfinite()
 
@@ -40,7 +45,8 @@ def test_a_padded_batch_equals_its_items(model, x):
     for row, item in enumerate(items):
         assert torch.equal(codes[row, mask[row]], item.codes)
         assert_close(quantized[row, mask[row]], item.quantized)
-    assert_close(loss, sum(item.loss * len(item.codes) for item in items) / mask.sum())
+    if not model.codebook_dim:  # a projection's error is a share of each batch's own variance
+        assert_close(loss, sum(item.loss * len(item.codes) for item in items) / mask.sum())
     assert (codes[~mask] == -1).all() and not quantized[~mask].any()
     assert torch.equal(model.decode(codes), quantized)
     assert torch.equal(model.encode(x, mask.long()), codes)
@@ -130,7 +136,7 @@ def test_a_stream_recovers_from_silence_jumps_and_outliers(model, device):
 
 
 def test_the_decoder_forgets_a_difference_in_its_state(model, device):
-    codes = torch.randint(SIZE, (2, 3000, model.stages), device=device)
+    codes = torch.randint(SIZE, (2, 3000, model.codes_per_frame), device=device)
     disturbed, _ = model.decode_chunk(codes, torch.rand(2, model.state_size, device=device))
     assert_close(disturbed[:, -50:], model.decode(codes)[:, -50:], atol=1e-3, rtol=1e-3)
 
@@ -180,7 +186,7 @@ def test_a_saved_model_comes_back_whole(model, x, dtype, tmp_path):
 def test_constructors_draw_from_the_global_generator(kind):
     def build(seed):
         torch.manual_seed(seed)
-        return weights(KINDS[kind](DIM, SIZE))
+        return weights(EVERY_KIND[kind](DIM, SIZE))
 
     assert same(build(1), build(1)) and same(build(1), build(2)) == (kind in TREE_KINDS)
 
@@ -188,15 +194,16 @@ def test_constructors_draw_from_the_global_generator(kind):
 @pytest.mark.parametrize("start", ["model", "fresh"])
 def test_bad_input_is_named_and_changes_nothing(start, request, kind, x):
     model = request.getfixturevalue("model" if kind in TREE_KINDS else start).train()
+    trained = request.getfixturevalue("model")
     before = weights(model)
-    holed, codes = x.clone(), model.encode(x)
+    holed, codes = x.clone(), torch.zeros_like(x[..., :1]).long()
     holed[1, 4, 2] = torch.nan
     calls = {
         r"NaN at index \[1, 4, 2\]": lambda: copy.deepcopy(model).eval()(holed),
         r"data holds NaN at index \[1, 4, 2\]": lambda: model.fit(holed),
-        r"x holds inf": lambda: model.encode(x / 0 * x),
+        r"x holds inf": lambda: trained.encode(x / 0 * x),
         r"\[\.\.\., T, 4\], got shape \(3, 21, 3\)": lambda: model(x[..., :3]),
-        r"T, 4\], got shape \(4,\)": lambda: model.encode(x[0, 0]),
+        r"T, 4\], got shape \(4,\)": lambda: trained.encode(x[0, 0]),
         r"data must be .* got shape \(3, 21, 3\)": lambda: model.fit(x[..., :3]),
         r"no vectors": lambda: model.fit([]),
         r"mask must have shape \(3, 21\), got \(3,\)": lambda: model(x, x[:, 0, 0] > 0),
@@ -205,12 +212,12 @@ def test_bad_input_is_named_and_changes_nothing(start, request, kind, x):
         r"to 7, got -2": lambda: model.decode(codes * 0 - 2),
         r"codes must be integers": lambda: model.decode(codes.float()),
         r"codes must be .* got shape \(3, 21\)": lambda: model.decode(codes[..., 0]),
-        r"state must have shape": lambda: model.encode_chunk(x, x[0]),
+        r"state must have shape": lambda: trained.encode_chunk(x, x[0]),
         r"beam must be .* got 0": lambda: model.encode(x, beam=0),
         r"stages must be .* got 9": lambda: model.encode(x, stages=9),
         r"steps must be .* got 0": lambda: model.fit(x, steps=0),
-        r"(codebook_size|max_leaves) must be .* got 0": lambda: KINDS[kind](DIM, 0),
-        r"dim must be .* got 2.5": lambda: KINDS[kind](2.5, SIZE),
+        r"(codebook_size|max_leaves) must be .* got 0": lambda: EVERY_KIND[kind](DIM, 0),
+        r"dim must be .* got 2.5": lambda: EVERY_KIND[kind](2.5, SIZE),
     }
     for message, call in calls.items():
         with pytest.raises(ValueError, match=message):
@@ -222,3 +229,35 @@ def test_bad_input_is_named_and_changes_nothing(start, request, kind, x):
 def test_fit_refuses_a_setting_that_the_model_has_no_use_for(fresh, x):
     with pytest.raises(ValueError, match=r"trains with steps.* but not window"):
         fresh.fit(x, window=5)
+
+
+def test_an_untrained_model_refuses_to_encode(fresh, x):
+    for encode in (fresh.eval().encode, fresh.encode_chunk):
+        with pytest.raises(ValueError, match="untrained: call fit first"):
+            encode(x)
+
+
+def test_resetting_forgets_all_training(model, fresh, x):
+    for each in (model, fresh):
+        each.reset_parameters(torch.Generator().manual_seed(1))
+    assert same(weights(model), weights(fresh)) and not model.is_trained
+
+
+def test_decoder_states_are_those_of_a_stream(model, x):
+    mask = torch.rand(3, 21, device=x.device) < 0.8
+    mask[:, :10] = True
+    codes = model.encode(x, mask)
+    states, predictions = model.decoder_states(codes)
+    state = None
+    for time, frame in enumerate(codes.split(1, 1)):
+        state = model.decode_chunk(frame, state)[1]
+        assert_close(states[:, time], state * mask[:, time, None], atol=1e-4, rtol=1e-4)
+    assert predictions.shape == x.shape and not predictions[~mask].any()
+    assert_close(model.decoder_states(codes[:, :7]).prediction, predictions[:, :7])
+
+
+@pytest.mark.parametrize("kind", ["predictive", "predictive-stages", "predictive-groups"])
+def test_the_prediction_is_of_the_next_frame(model, device):
+    x = signal(4, 300).to(device)
+    prediction = model.decoder_states(model.encode(x)).prediction
+    assert snr_db(x[:, 1:], prediction[:, :-1]) > 1.2

@@ -53,7 +53,10 @@ def test_a_seed_repeats_by_itself(kind, fresh, device):
 def test_degenerate_data_gives_a_usable_model(fresh, data, device):
     quick_fit(fresh, data, 3)
     x = (data[0] if isinstance(data, list) else data).to(device)
-    assert (fresh(x).quantized - x).abs().max() < (6 if isinstance(fresh, NNVQ) else 1e-2)
+    varies = len(x.view(-1, DIM).unique(dim=0)) > 1  # three steps cannot train a network
+    assert (fresh(x).quantized - x).abs().max() < (
+        6 if isinstance(fresh, NNVQ) and varies else 1e-2
+    )
 
 
 @pytest.mark.parametrize(("dim", "size"), [(1, 1), (1, 4), (3, 1)])

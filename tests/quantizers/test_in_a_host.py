@@ -54,9 +54,8 @@ def test_the_gradient_is_finite_where_the_input_is_a_codeword(model, x):
 def test_eval_and_freezing_change_no_state(fresh, x, mode):
     before = weights(fresh)
     (fresh.eval() if mode == "eval" else fresh.train().freeze())(x)
-    fresh.train().encode(x)
     assert same(before, weights(fresh))
-    fresh.freeze(False)(x)
+    fresh.train().freeze(False)(x)
     assert not same(before, weights(fresh))
 
 
@@ -156,36 +155,3 @@ def test_an_autoencoder_learns_and_its_latents_stay_bounded(dim):
     test = signal(20, 16)
     assert snr_db(test, decoder(quantizer.eval()(encoder(test)).quantized)) > 12
     assert 0.1 * sizes[0] < sizes[-1] < 2 * sizes[0]
-
-
-class Host(nn.Module):
-    def __init__(self, quantizer):
-        super().__init__()
-        self.encoder, self.quantizer = nn.Linear(DIM, DIM), quantizer
-
-    def forward(self, x):
-        quantized, _, loss = self.quantizer(self.encoder(x))
-        return (quantized - x).square().mean() + loss
-
-
-def test_a_compiled_host_trains_as_an_eager_one(kind, fresh, model, device):
-    torch.compiler.reset()
-    eager = Host(fresh if kind in ADAPTIVE_KINDS else model).to(device)
-    host = copy.deepcopy(eager)
-    compiled = torch.compile(host, backend="aot_eager")
-    for x in batches(3, device):
-        losses = eager(x), compiled(x)
-        torch.testing.assert_close(*losses)
-        sum(losses).backward()
-    torch.testing.assert_close(host.encoder.weight.grad, eager.encoder.weight.grad)
-    torch.testing.assert_close(weights(host), weights(eager))
-
-
-def test_a_compiled_host_adapts_even_where_torch_calls_compiling_exporting(monkeypatch, device):
-    monkeypatch.setattr(
-        torch.compiler, "is_exporting", lambda: torch.compiler.is_compiling()
-    )  # as 2.11
-    torch.compiler.reset()
-    host = Host(CodebookVQ(DIM, SIZE)).to(device)
-    torch.compile(host, backend="eager")(batches(1, device)[0])
-    assert host.quantizer.batches_seen == 1

@@ -8,8 +8,8 @@ import torch.distributed as dist
 import torch.distributed.nn  # before any group exists, for the reason in `_process_group`
 from torch.nn.parallel import DistributedDataParallel
 
-from nnvq_torch import AnnealedOptimizer
-from tests.support import DIM, KINDS, quick_fit, signal
+from nnvq_torch import AnnealedOptimizer, snr_db
+from tests.support import DIM, EVERY_KIND, KINDS, quick_fit, signal, train_in_host
 
 
 def assert_ranks_agree(model):
@@ -41,6 +41,32 @@ def train_under_ddp(kind, rank):
         quick_fit(KINDS[kind](DIM, 4), x, 2)
 
 
+def train_under_fsdp(kind, rank, dtype=None):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    torch.manual_seed(0)
+    replicated = DistributedDataParallel(EVERY_KIND[kind](DIM, 16), broadcast_buffers=False)
+    with torch.device("meta"):
+        sharded = EVERY_KIND[kind](DIM, 16)
+    policy = MixedPrecisionPolicy(dtype, cast_forward_inputs=False)
+    fully_shard(sharded, mesh=init_device_mesh("cpu", (2,)), mp_policy=policy)
+    torch.manual_seed(0)
+    sharded.to_empty(device="cpu")
+    torch.manual_seed(0)
+    replicated.module.reset_parameters()
+    test = signal(20, 30, seed=9)
+    for model in (replicated, sharded):
+        batches = signal(12 * 16, 8, seed=rank).split(16)
+        train_in_host(model, batches, torch.optim.SGD(model.parameters(), 0.05))
+    state = {name: getattr(v, "full_tensor", v.clone)() for name, v in sharded.state_dict().items()}
+    if dtype is None:
+        torch.testing.assert_close(state, replicated.module.state_dict(), atol=1e-4, rtol=1e-3)
+    outputs = [model(test).quantized for model in (replicated, sharded)]
+    assert snr_db(test, outputs[1].float()) > snr_db(test, outputs[0]) - 0.5
+    assert outputs[1].dtype == (dtype or torch.float32)
+
+
 def on_each_rank(rank, store):
     torch.set_num_threads(1)
     torch.manual_seed(rank)
@@ -50,10 +76,13 @@ def on_each_rank(rank, store):
         train_under_ddp(kind, rank)
         model = KINDS[kind](DIM, 32)
         assert_ranks_agree(quick_fit(model, signal(20, 60), 15, temperature=0.1, distributed=True))
+    for kind in ("codebook", "predictive-groups", "codebook-projected"):
+        train_under_fsdp(kind, rank)
+    train_under_fsdp("predictive-stages", rank, torch.bfloat16)
     dist.destroy_process_group()
 
 
-def test_two_ranks_keep_identical_weights(tmp_path):
+def test_two_ranks_keep_identical_weights_under_ddp_and_fsdp(tmp_path):
     worker = "import sys, tests.training.test_distributed as tests\n"
     worker += "tests.on_each_rank(int(sys.argv[1]), sys.argv[2])"
     command = [sys.executable, "-c", worker]

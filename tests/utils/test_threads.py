@@ -27,7 +27,7 @@ def test_fit_keeps_torch_off_its_threads_but_not_the_host(monkeypatch):
     inside, callbacks, model = [], [], CodebookVQ(4, 8)
     monkeypatch.setattr(
         model.codewords,
-        "assign",
+        "start_from",
         lambda *_: inside.extend([torch.get_num_threads(), count_in_a_new_thread()]),
     )
     model.fit(signal(9, 50), callback=lambda *_: callbacks.append(torch.get_num_threads()))
