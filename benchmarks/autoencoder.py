@@ -5,6 +5,7 @@ import functools
 import itertools
 import statistics
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -36,18 +37,35 @@ def build(name: str, stages: int, options: dict[str, Any]) -> torch.nn.Module:
     return cls(LATENT_DIM, 256, stages=stages, **options)
 
 
-def run(folder: Path, steps: int, job: Job) -> list[Any]:
+def normalized_speech(folder: Path) -> tuple[torch.Tensor, torch.Tensor]:
     frames, test_frames = (torch.cat(datasets.load(folder, "speech", s)) for s in ("train", "test"))
-    mean, spread = frames.mean(0), frames.std()
+    mean, std = frames.mean(0), frames.std()
+    return (frames - mean) / std, (test_frames - mean) / std
+
+
+def run(folder: Path, steps: int, job: Job) -> list[Any]:
+    frames, test_frames = normalized_speech(folder)
     torch.manual_seed(0)
     model = Autoencoder(frames.shape[1], build(*job))
-    ticks = [time.perf_counter() for _ in train(model, (frames - mean) / spread, steps)]
+    ticks = [time.perf_counter() for _ in train(model, frames, steps)]
     step_seconds = statistics.median(after - before for before, after in itertools.pairwise(ticks))
-    snr, codes = test(model, (test_frames - mean) / spread)
+    snr, codes = test(model, test_frames)
     name, stages, options = job
     label = ", ".join([name, *(f"{key}={value}" for key, value in options.items())])
     used = f"{code_usage(codes, 256).used.min():.0%}"
     return [label, 8 * stages, snr, used, f"{1e3 * step_seconds:.0f}"]
+
+
+def long_run(folder: Path, steps: int) -> Iterator[list[Any]]:
+    """At a constant learning rate: the latents must level off, and the error must not rise."""
+    frames, test_frames = normalized_speech(folder)
+    torch.manual_seed(0)
+    model = Autoencoder(frames.shape[1], build(*JOBS[0]))
+    for step, _ in enumerate(train(model, frames, steps, constant_rate=1e-3), 1):
+        if step % (steps // 5) == 0:
+            size = float(model.quantizer.units.spread)
+            yield [f"{step:,}", size, test(model.eval(), test_frames)[0]]
+            model.train()
 
 
 def main() -> None:
@@ -55,7 +73,12 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder of data sets")
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--workers", type=int)
+    parser.add_argument("--long", action="store_true", help="20,000 steps at a constant rate")
     options = parser.parse_args()
+    if options.long:
+        header = ["step", "latents' standard deviation", "test SNR dB"]
+        print_table("PredictiveNNVQ at 16 bits", header, long_run(options.data, 20_000))
+        return
     rows = run_jobs(functools.partial(run, options.data, options.steps), JOBS, options.workers)
     header = ["layer", "bits a latent", "test SNR dB", "codes used, worst stage", "ms a step"]
     print_table(f"{options.steps} steps, on one core", header, rows)

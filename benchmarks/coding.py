@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import peers
-from benchmarks.common import best_seconds, extra_megabytes, milliseconds, print_table
+from benchmarks.common import best_seconds, milliseconds, print_table
 from benchmarks.datasets import mel_frames
 from nnvq_torch import (
     NNVQ,
@@ -24,8 +24,7 @@ from nnvq_torch import (
 )
 
 DIM = 24
-_LENGTHS = (1, 300, 30_000, 300_000)
-_LONGEST_STREAM = 30_000  # of one sequence through a recurrent model
+_VECTORS, _SAMPLE = 300_000, 30_000
 _ROW = 300  # frames of each sequence in a batch
 
 
@@ -82,44 +81,36 @@ def peer_seconds(candidates: list[Peer], x: Tensor) -> tuple[float, float]:
 
 def model_rows(
     name: str, model: Quantizer, frames: Tensor, others: list[Peer]
-) -> list[list[object]]:
-    sample = frames[:_LONGEST_STREAM].to(model.template).view(-1, _ROW, DIM)
-    snr = snr_db(sample, model.decode(model.encode(sample)))
+) -> tuple[list[object], list[object]]:
+    """Its rows of the two tables: for many vectors, and for one."""
+    x, batch = frames[:_VECTORS], frames[:_VECTORS].view(-1, _ROW, DIM)
+    codes, packed = model.encode(batch), compress(model, x)
+    snr = snr_db(batch, model.decode(codes))
     adequate = [peer for peer in others if peer.snr >= min(snr - 0.2, max(p.snr for p in others))]
     candidates = [peer for peer in adequate if peer.snr < min(p.snr for p in adequate) + 2]
-    table: dict[str, list[object]] = {}
-    for length in _LENGTHS:
-        x = frames[:length].to(model.template)
-        batch = x.view(-1, min(length, _ROW), DIM)
-        codes, data, (encoding, decoding) = (
-            model.encode(batch),
-            compress(model, x),
-            peer_seconds(candidates, x.cpu()),
-        )
-        partial = functools.partial
-        works = {
-            "`encode`, a batch": (partial(model.encode, batch), encoding),
-            "`encode_chunk`, one stream": (partial(model.encode_chunk, x), encoding),
-            "`decode`, one stream": (partial(model.decode, codes.flatten(0, 1)), decoding),
-            "`compress`": (partial(compress, model, x), encoding),
-            "`decompress`": (partial(decompress, model, data), decoding),
-        }
-        for operation, (work, theirs) in works.items():
-            row = table.setdefault(operation, [f"{name}, {snr:.1f} dB" * (not table), operation])
-            if "stream" in operation and model.state_size and length > _LONGEST_STREAM:
-                row += ["", ""]
-                continue
-            ours = best_seconds(work, 3, 1)
-            row.append(f"{milliseconds(ours)} ({theirs / ours:.2g}x)")
-            row += [extra_megabytes(work)] if length == _LENGTHS[-1] else []
-    return list(table.values())
+    works = (
+        lambda: model.encode(batch),
+        lambda: compress(model, x),
+        lambda: model.decode(codes),
+        lambda: decompress(model, packed),
+    )
+    encoding, compressing, decoding, decompressing = (best_seconds(work, 3, 1) for work in works)
+    peer_encoding, peer_decoding = peer_seconds(candidates, x)
+    many = encoding, compressing, peer_encoding, decoding, decompressing, peer_decoding
+    frame, code = x[:1], codes[0, :1]
+    encoding, decoding = map(
+        best_seconds, (lambda: model.encode_chunk(frame), lambda: model.decode_chunk(code))
+    )
+    peer_encoding, peer_decoding = peer_seconds(candidates, frame)
+    one = (f"{1e6 * time:.1f}" for time in (encoding, peer_encoding, decoding, peer_decoding))
+    return [name, f"{snr:.1f}", *map(milliseconds, many)], [name, *one]
 
 
 @torch.no_grad()
 def report(folder: Path) -> None:
     train, test = (mel_frames(folder, split, DIM) for split in ("train", "test"))
     train, test = train - train.mean(0), (test - train.mean(0)).repeat(6, 1)
-    others = rivals(train, test[:_LONGEST_STREAM])
+    others = rivals(train, test[:_SAMPLE])
     models = {
         "`CodebookVQ`, 1 stage": (CodebookVQ(DIM, 256), {}),
         "`CodebookVQ`, 3 stages": (CodebookVQ(DIM, 256, stages=3), {}),
@@ -128,10 +119,12 @@ def report(folder: Path) -> None:
         "`PredictiveNNVQ`": (PredictiveNNVQ(DIM, 256), {"steps": 500}),
         "`NNVQ`": (NNVQ(DIM, 64), {"steps": 300}),
     }
-    rows = (
-        row
+    rows = [
+        model_rows(name, model.fit(train, **settings), test, others)
         for name, (model, settings) in models.items()
-        for row in model_rows(name, model.fit(train, **settings), test, others)
-    )
-    header = ["model", "operation", *(f"{length:,}" for length in _LENGTHS), "MB"]
-    print_table("ms for so many vectors (times as fast as the peer)", header, rows)
+    ]
+    many, one = zip(*rows, strict=True)
+    header = ["`encode`", "`compress`", "peer encodes", "`decode`", "`decompress`", "peer decodes"]
+    print_table(f"ms for {_VECTORS:,} vectors", ["model", "SNR dB", *header], many)
+    header = ["`encode_chunk`", "peer encodes", "`decode_chunk`", "peer decodes"]
+    print_table("µs for one vector", ["model", *header], one)

@@ -1,16 +1,15 @@
 """`nearest` beside faiss and vector-quantize-pytorch."""
 
-import itertools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from vector_quantize_pytorch import VectorQuantize
 
-from benchmarks.common import best_seconds, extra_megabytes, milliseconds, print_table
-from nnvq_torch import nearest, torch_kernels
+from benchmarks.common import best_seconds, print_table
+from nnvq_torch import nearest
 
-_DIMS, _SIZES = (3, 24, 72, 200, 768), (20, 300, 5000)
+_SHAPES = ((3, 5000), (24, 300), (72, 5000), (200, 20), (256, 1024), (768, 300), (768, 5000))
 _USUAL_WORK = 1 << 29  # multiply-adds in a call of the usual size
 
 
@@ -46,15 +45,11 @@ def compare(dim: int, size: int) -> list[object]:
         ratios.append(f"{best_seconds(flat_search(x, codebook)) / ours:.1f}x")
     x = data[:usual]
     ours = best_seconds(lambda: nearest(x, codebook))
-    with torch_kernels():
-        in_torch = best_seconds(lambda: nearest(x, codebook), 2)
-    layer, memory = layer_seconds(x, codebook), extra_megabytes(lambda: nearest(data, codebook))
-    times = milliseconds(ours), milliseconds(in_torch)
-    return [dim, size, f"{usual:,}", *times, *ratios, f"{layer / ours:.0f}x", memory]
+    return [dim, size, f"{usual:,}", *ratios, f"{layer_seconds(x, codebook) / ours:.0f}x"]
 
 
 def report() -> None:
-    header = ["dim", "codewords", "N", "ms", "torch form", "1 vector", "50", "N", "10 N"]
-    rows = (compare(*size) for size in itertools.product(_DIMS, _SIZES))
+    header = ["dim", "codewords", "N", "1 vector", "50 vectors", "N vectors", "10 N vectors"]
+    rows = (compare(*size) for size in _SHAPES)
     title = "nearest: times as fast as faiss"
-    print_table(title, [*header, "`VectorQuantize`, N", "MB at 10 N"], rows)
+    print_table(title, [*header, "N, beside `VectorQuantize`"], rows)

@@ -18,8 +18,7 @@ def mimi(recordings: Path) -> list[Tensor]:
     model, latents = MimiModel.from_pretrained("kyutai/mimi"), []
     project = model.quantizer.acoustic_residual_vector_quantizer.input_proj
     for audio in read_sequences(recordings, sample_rate=24_000):
-        frames = model.encoder_transformer(model.encoder(audio.T[None]).mT)[0]
-        latents.append(project(model.downsample(frames.mT))[0].T.contiguous())
+        latents.append(project(model.encoder(audio.T[None]).latents)[0].T.contiguous())
     return latents
 
 

@@ -9,9 +9,9 @@ import torch
 from sklearn.cluster import KMeans
 from torch import Tensor
 
-from benchmarks.common import best_seconds, extra_megabytes, milliseconds, print_table
+from benchmarks.common import best_seconds, milliseconds, print_table
 from benchmarks.datasets import mel_frames
-from nnvq_torch import CodebookVQ, GeneticTreeVQ, nearest, snr_db
+from nnvq_torch import CodebookVQ, nearest, snr_db
 
 _FITS = (
     (6, 50, 1000),
@@ -45,31 +45,20 @@ def fit_row(folder: Path, dim: int, size: int, count: int) -> list[object]:
     def ours() -> Tensor:
         return CodebookVQ(dim, size).fit(train).codebooks[0]
 
-    def tree() -> Tensor:
-        return GeneticTreeVQ(dim, max_leaves=size).fit(train).tree.codebook
-
     def sklearn() -> Any:
         return KMeans(size, random_state=0).fit(train.numpy()).cluster_centers_
 
-    cells, times = [], []
-    for design, repeats in ((ours, 3), (faiss_codebook, 3), (sklearn, 1), (tree, 1)):
+    snrs, times = [], []
+    for design, repeats in ((ours, 3), (faiss_codebook, 3), (sklearn, 1)):
         codebook, seconds = timed(design, repeats)
         words = torch.as_tensor(codebook)
-        cells.append(f"{snr_db(test, words[nearest(test, words)]):.3f}, {milliseconds(seconds)}")
+        snrs.append(snr_db(test, words[nearest(test, words)]))
         times.append(seconds)
-    ratio = f"{min(times[1:3]) / times[0]:.1f}x"
-    return [dim, size, f"{count:,}", *cells, ratio, extra_megabytes(ours)]
+    figures = [milliseconds(times[0]), f"{min(times[1:]) / times[0]:.1f}x"]
+    return [dim, size, f"{count:,}", snrs[0], max(snrs[1:]), *figures]
 
 
 def report(folder: Path) -> None:
-    header = [
-        "dim",
-        "codewords",
-        "vectors",
-        "`CodebookVQ`",
-        "faiss",
-        "scikit-learn",
-        "`GeneticTreeVQ`",
-    ]
+    header = ["dim", "codewords", "vectors", "SNR dB", "better peer's SNR dB", "ms"]
     rows = (fit_row(folder, *case) for case in _FITS)
-    print_table("fit: test SNR in dB, and ms", [*header, "as fast as the faster peer", "MB"], rows)
+    print_table("CodebookVQ.fit", [*header, "times as fast as the faster peer"], rows)

@@ -14,7 +14,7 @@ from torch import Tensor
 from benchmarks import datasets
 from benchmarks.common import best_seconds, peak_megabytes, print_table, run_jobs
 from benchmarks.peers import choose_faiss_blas
-from nnvq_torch import GeneticTreeVQ, snr_db, torch_kernels
+from nnvq_torch import CodebookVQ, GeneticTreeVQ, gauss_markov, nearest, snr_db
 
 
 def seconds_for(work: Callable[[], object]) -> float:
@@ -34,12 +34,10 @@ def compare(train: Tensor, test: Tensor, leaves: int) -> Iterator[list[Any]]:
     GeneticTreeVQ(dim, max_leaves=64).fit(train[:5000])  # loads the kernels
     tree = GeneticTreeVQ(dim, max_leaves=leaves)
     design, words = seconds_for(lambda: tree.fit(train)), tree.tree.codebook
-    yield row("`GeneticTreeVQ`", design, lambda: tree.encode(test), words)
+    default = row("`GeneticTreeVQ`", design, lambda: tree.encode(test), words)
+    yield default
     for beam in (1, 4):
         yield row(f"at beam {beam}", "", functools.partial(tree.encode, test, beam=beam), words)
-    with torch_kernels():
-        in_torch = row("torch form", "", lambda: tree.encode(test), words)
-    yield in_torch
     means = faiss.Kmeans(dim, leaves, niter=20, min_points_per_centroid=1)
     design, words = seconds_for(lambda: means.train(train.numpy())), means.centroids
     yield row("faiss k-means, flat", design, lambda: means.index.search(queries, 1)[1], words)
@@ -49,7 +47,7 @@ def compare(train: Tensor, test: Tensor, leaves: int) -> Iterator[list[Any]]:
         graph.hnsw.efConstruction = 200
         graph.add(words)
         for graph.hnsw.efSearch in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64):
-            if snr_db(test, words[graph.search(queries, 1)[1][:, 0]]) >= in_torch[2] - 0.005:
+            if snr_db(test, words[graph.search(queries, 1)[1][:, 0]]) >= default[2] - 0.005:
                 break
         name = f"faiss HNSW, M={links}, efSearch={graph.hnsw.efSearch}"
         graphs.append(row(name, "", lambda graph=graph: graph.search(queries, 1)[1], words))
@@ -57,6 +55,26 @@ def compare(train: Tensor, test: Tensor, leaves: int) -> Iterator[list[Any]]:
     peer = BisectingKMeans(leaves, random_state=0)
     design = seconds_for(lambda: peer.fit(train.numpy()))
     yield row("`BisectingKMeans`", design, lambda: peer.predict(queries), peer.cluster_centers_)
+
+
+def as_an_index(train: Tensor, test: Tensor) -> Iterator[list[Any]]:
+    """A tree over 4,096 given codewords, beside faiss's flat search of them."""
+    import faiss
+
+    codebook, queries = CodebookVQ(train.shape[1], 4096).fit(train).codebooks[0], test.numpy()
+    flat, tree = faiss.IndexFlatL2(train.shape[1]), GeneticTreeVQ.from_codebook(codebook)
+    flat.add(codebook.numpy())
+    exact, theirs = nearest(test, codebook), best_seconds(lambda: flat.search(queries, 1), 9)
+    for beam in (2, 4, tree.beam, 12):
+        search = functools.partial(tree.encode, test, beam=beam)
+        found, ours = (search()[:, 0] == exact).float().mean(), best_seconds(search, 9)
+        yield [beam, f"{found:.1%}", f"{theirs / ours:.1f}x"]
+
+
+def wide_row(dim: int) -> list[Any]:
+    train, test = gauss_markov(110_000, dim).split([100_000, 10_000])
+    models = GeneticTreeVQ(dim, max_leaves=1024), CodebookVQ(dim, 1024)
+    return [dim, models[0].beam, *(snr_db(test, m.fit(train)(test).quantized) for m in models)]
 
 
 def scaling(folder: Path, job: tuple[int, int]) -> list[Any]:
@@ -86,6 +104,11 @@ def main() -> None:
         print_table(
             title, ["", "design s", "test SNR dB", "encode ms"], compare(train, test, leaves)
         )
+        if name == "speech":
+            header = ["beam", "finds the nearest", "times as fast as faiss"]
+            print_table("`from_codebook`", header, as_an_index(train, test))
+    header = ["dim", "beam", "tree's SNR dB", "k-means' SNR dB"]
+    print_table("1,024 codewords of a Gauss-Markov source", header, map(wide_row, (64, 256)))
 
 
 if __name__ == "__main__":

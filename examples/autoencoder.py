@@ -41,20 +41,24 @@ class Autoencoder(nn.Module):
         return self.decoder(quantized.mT).mT, codes, loss.sum()
 
 
-def train(model: Autoencoder, frames: Tensor, steps: int) -> Iterator[float]:
+def train(
+    model: Autoencoder, frames: Tensor, steps: int, constant_rate: float | None = None
+) -> Iterator[float]:
     """Train on random crops of `[T, channels]`, yielding each step's reconstruction error."""
-    optimizer = torch.optim.Adam(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, steps, pct_start=0.1)
-    crops, source = frames.unfold(0, 64, 1).mT, torch.Generator().manual_seed(0)
+    optimizer, schedule = torch.optim.Adam(model.parameters(), constant_rate or 1e-3), None
+    if constant_rate is None:
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, steps, pct_start=0.1)
+    crops, generator = frames.unfold(0, 64, 1).mT, torch.Generator().manual_seed(0)
     model.train()
     for _ in range(steps):
-        x = crops[torch.randint(len(crops), (32,), generator=source)]
+        x = crops[torch.randint(len(crops), (32,), generator=generator)]
         x_hat, _, quantizer_loss = model(x)
         error = nn.functional.mse_loss(x_hat, x)
         optimizer.zero_grad()
         (error + quantizer_loss).backward()
         optimizer.step()
-        schedule.step()
+        if schedule is not None:
+            schedule.step()
         yield error.item()
     model.eval()
 

@@ -74,6 +74,7 @@ _MODULES = {
     "training.annealing": ("AnnealedOptimizer",),
     "quantizers.base": ("Quantized", "Quantizer"),
     "quantizers.channels_first": ("ChannelsFirst",),
+    "training.correlation": ("frame_correlation",),
     "quantizers.codebook": ("CodebookVQ",),
     "quantizers.genetic_tree": ("GeneticTreeVQ",),
     "quantizers.binary_tree": ("BinaryTreeVQ",),

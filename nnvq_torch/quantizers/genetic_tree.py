@@ -30,7 +30,8 @@ from nnvq_torch.training.tree import TreeDesign, check_limits
 _WORK_BUDGET = 10**9  # distance terms that the genetic search may spend on one level
 _LLOYD_STEPS = 3  # that turn a string's seeds into clusters
 _BIT_ALLOWANCE = 0.025  # extra distortion spent on a shorter Huffman code
-_INDEX_BEAM = 6
+_BEAM, _WIDE_BEAM, _WIDE_DIM = 2, 5, 128  # in many dimensions, a near leaf hides under a far node
+_INDEX_BEAM = 7  # finds the nearest of 4,096 log-mel codewords for 19 vectors in 20
 
 
 class GeneticTreeVQ(Quantizer):
@@ -44,7 +45,7 @@ class GeneticTreeVQ(Quantizer):
         dim: The length of a vector.
         max_distortion: The mean squared error that each leaf may have on the training data.
         max_leaves: The most leaves.
-        beam: The paths that the search keeps at each level.
+        beam: The paths that the search keeps at each level. None is 2, or 5 from 128 dimensions.
         fitness: "distortion" weighs the gain in dB against bits and search cost. "paper" is
             SCORE1 + SCORE2, and leaves the tree unrefined. "none" makes plain k-means splits.
         weight: Of the paper's fitness; a larger one favours fewer children.
@@ -68,13 +69,15 @@ class GeneticTreeVQ(Quantizer):
         *,
         max_distortion: float | None = None,
         max_leaves: int | None = None,
-        beam: int = 2,
+        beam: int | None = None,
         fitness: Literal["distortion", "paper", "none"] = "distortion",
         weight: float = 1.0,
         charge_for_bits: bool = False,
         commitment: float = COMMITMENT,
         rate_penalty: float = RATE_PENALTY,
     ) -> None:
+        if beam is None:
+            beam = _WIDE_BEAM if check_int("dim", dim) >= _WIDE_DIM else _BEAM
         super().__init__(dim, 1, beam=beam, commitment=commitment, rate_penalty=rate_penalty)
         self.max_distortion, self.max_leaves = check_limits(max_distortion, max_leaves)
         if fitness not in ("distortion", "paper", "none"):

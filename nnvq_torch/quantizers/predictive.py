@@ -28,6 +28,9 @@ from nnvq_torch.training.online import OnlineUpdater
 from nnvq_torch.training.settings import FitSettings
 
 _STAGE_BEAM = 4  # partial sums kept between stages for each path; this needs no look-ahead
+# Of the prediction, in the rate penalty. At 1, whatever can be predicted of a host's latents would
+# be free to grow, and the straight-through gradient always pushes them outward.
+_CREDITED_SHARE = 0.6
 _LEARNING_RATE = 5e-3
 _STEP_OVERHEAD = 0.005  # seconds that a CPU spends on a step beside its multiply-adds
 
@@ -205,7 +208,7 @@ class PredictiveNNVQ(Quantizer):
 
     def _prediction(self, x: Tensor) -> Tensor:
         mean = self.units.mean
-        carried = (x[:, :-1] - mean) @ self.predictor.matrices[0].clone()
+        carried = (x[:, :-1] - mean) @ (_CREDITED_SHARE * self.predictor.matrices[0])
         return nn.functional.pad(carried, (0, 0, 1, 0)).add_(mean)
 
     def _gates(self, codes: Tensor) -> Tensor:
