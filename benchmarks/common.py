@@ -1,6 +1,5 @@
 """Timing, parallel jobs and tables."""
 
-import ctypes
 import itertools
 import multiprocessing
 import os
@@ -48,19 +47,6 @@ def best_seconds(work: Callable[[], object], repeats: int = 5, budget: float = 3
 def milliseconds(seconds: float) -> str:
     """Two or three figures."""
     return f"{1000 * seconds:.2g}" if seconds < 0.01 else f"{1000 * seconds:.0f}"
-
-
-def extra_megabytes(work: Callable[[], object]) -> int:
-    """How far a call raises the resident size. This needs Linux."""
-
-    def peak() -> int:
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from the present size
-    before = peak()
-    work()
-    return round((peak() - before) * 1024 / 1e6)
 
 
 def peak_megabytes() -> float:

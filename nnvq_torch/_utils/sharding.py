@@ -50,8 +50,8 @@ def assign(parameter: Tensor, values: Tensor) -> None:
 def parameter_copies(model: nn.Module) -> Iterator[None]:
     """A block in which a model has copies of its gathered parameters. Gradients pass to those.
 
-    The copies are float32 at least, whatever FSDP's mixed precision says. And a kernel may view them
-    as arrays, which would stop FSDP from freeing the originals.
+    The copies are float32 at least, whatever FSDP's mixed precision says. And a kernel may view
+    them as arrays, which would stop FSDP from freeing the originals.
     """
     swaps = []
     with torch.enable_grad():

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from nnvq_torch._utils.host import may_hold
 from nnvq_torch._utils.ranks import Ranks
 from nnvq_torch._utils.sharding import Shardable, assign
-from nnvq_torch.clustering.residual import Design
+from nnvq_torch.clustering.residual import Design, Residuals
 from nnvq_torch.errors import check_int
 from nnvq_torch.kernels.cells import cell_sums, look_up
 from nnvq_torch.layers.frames import ABSENT, Decoded
@@ -66,9 +66,9 @@ class ResidualCodebook(Shardable):
         effort = Design(self.weight.shape[1], beam=8, steps=4)
         order = torch.randperm(len(vectors), generator=generator, device="cpu")
         vectors = vectors[order.to(vectors.device)]
-        codebooks = self.weight[:0]
+        codebooks, residuals = self.weight[:0], Residuals(vectors)
         for _ in self.weight:
-            codebooks = effort.add_stage(vectors, codebooks, generator)
+            codebooks = effort.add_stage(residuals, codebooks, generator)
         self.start_from(codebooks, search_stages(vectors, codebooks, effort.beam)[:, 0])
 
     @torch.no_grad()

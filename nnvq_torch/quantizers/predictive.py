@@ -30,7 +30,7 @@ from nnvq_torch.training.settings import FitSettings
 _STAGE_BEAM = 4  # partial sums kept between stages for each path; this needs no look-ahead
 # Of the prediction, in the rate penalty. At 1, whatever can be predicted of a host's latents would
 # be free to grow, and the straight-through gradient always pushes them outward.
-_CREDITED_SHARE = 0.6
+_CREDITED_SHARE = 0.3
 _LEARNING_RATE = 5e-3
 _STEP_OVERHEAD = 0.005  # seconds that a CPU spends on a step beside its multiply-adds
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from nnvq_torch._utils.seeding import seeded_generator
 from nnvq_torch.clustering.cells import Cells
-from nnvq_torch.clustering.residual import Design
+from nnvq_torch.clustering.residual import Design, Residuals
 from nnvq_torch.data.sequences import Sequences, design_size
 from nnvq_torch.errors import InputError
 from nnvq_torch.kernels.cells import sum_codewords
@@ -53,9 +53,10 @@ def fit_codebook(
     context.expect(stages * stage_steps)
     snapshot = context.resume()
     done = codebook.weight[:0] if snapshot is None else snapshot.tensors["codebooks"].to(vectors)
+    residuals = Residuals(vectors)
     for stage in range(len(done), stages):
         generator = seeded_generator(context.seed, stage)
-        done = design.add_stage(vectors, done, generator, watch if context.callbacks else None)
+        done = design.add_stage(residuals, done, generator, watch if context.callbacks else None)
         codebook.weight[: stage + 1] = done
         last_step = start + (stage + 1) * stage_steps  # however early the stage converged
         context.save({"codebooks": done}, last_step)

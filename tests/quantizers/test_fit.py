@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from nnvq_torch import NNVQ, CodebookVQ, PredictiveNNVQ, snr_db
+from nnvq_torch.clustering import residual
 from tests.support import DIM, KINDS, SIZE, fitted, quick_fit, same, signal, weights
 
 
@@ -173,3 +174,14 @@ def test_the_nnvq_feedback_is_a_contraction(size):
 def test_the_predictor_is_stable_on_data_that_grows():
     model = quick_fit(PredictiveNNVQ(2, 4, hidden=4), 1.02 ** torch.arange(400.0).view(200, 2), 2)
     assert 0.5 < torch.linalg.eigvals(model.predictor.matrices[0]).abs().max() < 1
+
+
+def test_the_work_of_a_fit_grows_with_the_stages_and_not_their_square(monkeypatch):
+    searched, search = [], residual.search_stages
+    monkeypatch.setattr(
+        residual, "search_stages", lambda *args: searched.append(len(args[1])) or search(*args)
+    )
+    x = torch.randn(600, 24)
+    model = CodebookVQ(24, 4, stages=40).fit(x)
+    assert sum(searched) < 7 * 40
+    assert snr(model, x) > snr(model, x, stages=20) + 4
