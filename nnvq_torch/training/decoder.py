@@ -34,7 +34,9 @@ _WORK_BUDGET = 2 * 10**12  # in multiply-adds: a few minutes of one core
 _FRAME_OVERHEAD = 20_000  # the cost of a frame's gradient, in the same terms
 _MIN_STAGE_DROPOUT = 0.1  # so that a fitted model can always be cut to fewer stages
 _WARM_RATE_SHARE = 0.3  # the full rate would first undo much of what a warm start brings
+_LOW_SNR_DB = 10
 _WEAK_PREDICTION = 0.75  # the innovation's size, beside the signal's
+_WEAK_SHARE, _STRONG_SHARE = 0.5, 0.8  # of the predictor, at such an SNR
 _HUBER_FROM = 4  # times the mean squared error
 
 
@@ -109,8 +111,8 @@ class DecoderFit:
             model.reset_parameters(generator)
             updater.initialize(x, mask, generator, is_sample=True)
             updater.set_calls(model, FITTED)
-            if updater.predictor is not None and updater.predictor.innovation > _WEAK_PREDICTION:
-                _try_half_the_prediction(model, updater, x, mask, held_out, generator)
+            if updater.predictor is not None and updater.predictor.matrices.any():
+                _try_closed_loop_start(model, updater, x, mask, held_out, generator)
         updater.set_calls(model, FITTED)
         context.ranks.copy_from(0, model.state_dict().values())
         sizes = plan.batch_size, plan.window
@@ -172,7 +174,7 @@ class DecoderFit:
         return Outcome(loss, decoded.state, metrics)
 
 
-def _try_half_the_prediction(
+def _try_closed_loop_start(
     model: "Quantizer",
     updater: OnlineUpdater,
     x: Tensor,
@@ -180,19 +182,20 @@ def _try_half_the_prediction(
     held_out: Sequences,
     generator: torch.Generator,
 ) -> None:
-    """Halve the linear predictor, and design the codebook in the closed loop, if that does better.
+    """At a low SNR, shrink the predictor and design the codebook in the closed loop, if it helps.
 
-    A weak predictor carries over nearly as much quantization noise as signal, and such data tends
-    to give the networks too little to correct that.
+    The predictor is then fed much quantization noise, which its fit to clean frames did not see.
     """
     predictor, normalizer = updater.predictor, updater.normalizer
     assert predictor is not None
-    if not predictor.matrices.any():
-        return
     before = score(model, held_out).snr_db
+    if before > _LOW_SNR_DB:
+        return
     weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     z = normalizer.clipped(x)
-    predictor.matrices.mul_(0.5)
+    predictor.matrices.mul_(
+        _WEAK_SHARE if predictor.innovation > _WEAK_PREDICTION else _STRONG_SHARE
+    )
     updater.codebook.design(predictor.innovations(z)[mask], generator)
     predicted = normalizer.normalize(model.decoder_states(model.encode(x, mask, 1)).prediction)
     z[:, 1:] = (z[:, 1:] - predicted[:, :-1]) / predictor.innovation
