@@ -4,18 +4,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nnvq_torch.checkpoint import load, save
     from nnvq_torch.clustering.genetic import genetic_clusters
-    from nnvq_torch.compression.paths import compress_file, decompress_file
+    from nnvq_torch.compression.files import compress_file, decompress_file
     from nnvq_torch.compression.tensors import compress, decompress
+    from nnvq_torch.data.dataset import read_sequences
     from nnvq_torch.data.gauss_markov import gauss_markov
-    from nnvq_torch.data.reader import read_sequences
     from nnvq_torch.errors import InputError
     from nnvq_torch.experiment.callbacks import ProgressBar, TensorBoard
     from nnvq_torch.export import export_onnx
     from nnvq_torch.kernels.forms import torch_kernels
     from nnvq_torch.kernels.nearest import nearest
     from nnvq_torch.metrics import code_usage, snr_db
+    from nnvq_torch.model_file import load, save
     from nnvq_torch.optim.annealed import AnnealedOptimizer
     from nnvq_torch.quantizers.base import Quantized, Quantizer
     from nnvq_torch.quantizers.codebook import CodebookVQ
@@ -57,12 +57,12 @@ __all__ = [
 
 # Names load on first use, so that the command line answers without importing torch.
 _MODULES = {
-    "checkpoint": ("load", "save"),
+    "model_file": ("load", "save"),
     "clustering.genetic": ("genetic_clusters",),
-    "compression.paths": ("compress_file", "decompress_file"),
+    "compression.files": ("compress_file", "decompress_file"),
     "compression.tensors": ("compress", "decompress"),
     "data.gauss_markov": ("gauss_markov",),
-    "data.reader": ("read_sequences",),
+    "data.dataset": ("read_sequences",),
     "errors": ("InputError",),
     "experiment.callbacks": ("ProgressBar", "TensorBoard"),
     "export": ("export_onnx",),

@@ -63,7 +63,7 @@ def _compress(options: argparse.Namespace) -> None:
 
     model = _model(options.model or DEFAULT)
 
-    from nnvq_torch.compression.paths import compress_file
+    from nnvq_torch.compression.files import compress_file
     from nnvq_torch.devices import choose_device
 
     # Taking the files for float32 is close enough to choose a device by.
@@ -78,7 +78,7 @@ def _compress(options: argparse.Namespace) -> None:
 def _decompress(options: argparse.Namespace) -> None:
     model = options.model and _model(options.model)
 
-    from nnvq_torch.compression.paths import decompress_file
+    from nnvq_torch.compression.files import decompress_file
     from nnvq_torch.devices import choose_device
 
     device = choose_device(options.device, 0)  # writing the file takes longer than decoding it
@@ -91,7 +91,7 @@ def _model(name: str) -> Any:
 
     path = model_path(name)
 
-    from nnvq_torch.checkpoint import load
+    from nnvq_torch.model_file import load
 
     return load(path)
 

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from nnvq_torch.compression.container import MAGIC
 from nnvq_torch.compression.report import describe_compressed
-from nnvq_torch.entropy.container import MAGIC
 from nnvq_torch.errors import InputError
 from nnvq_torch.speech import shipped
 
@@ -31,7 +31,7 @@ def describe(name: str) -> dict[str, Any]:
     if start == MAGIC or path.suffix.lower() == ".nnvq":
         return describe_compressed(path)
 
-    from nnvq_torch.checkpoint import fingerprint, load
+    from nnvq_torch.model_file import fingerprint, load
     from nnvq_torch.tensor_file import FORMAT_VERSION
 
     model = load(path)

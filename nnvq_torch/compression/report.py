@@ -4,8 +4,8 @@ import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nnvq_torch.entropy.container import FORMAT_VERSION, ContainerReader
-from nnvq_torch.entropy.header import Header, Kind
+from nnvq_torch.compression.container import FORMAT_VERSION, ContainerReader
+from nnvq_torch.compression.header import Header, Kind
 from nnvq_torch.errors import about
 from nnvq_torch.speech import shipped
 

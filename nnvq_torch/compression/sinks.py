@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from nnvq_torch.compression.reading import Rows
-from nnvq_torch.data import table
-from nnvq_torch.entropy.header import Header, Kind
+from nnvq_torch.compression.decoding import Rows
+from nnvq_torch.compression.header import Header, Kind
+from nnvq_torch.data.text import reader as table
 from nnvq_torch.errors import DamagedError, InputError
 
 _LOSSLESS_AUDIO = {

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nnvq_torch.data import audio, mel, table
+from nnvq_torch.compression.header import Header, Kind
+from nnvq_torch.data import audio, mel
+from nnvq_torch.data.arrays import open_npy
 from nnvq_torch.data.blocks import regrouped
 from nnvq_torch.data.framing import Framing
-from nnvq_torch.data.npy import open_npy
 from nnvq_torch.data.sequences import check_values
-from nnvq_torch.entropy.header import Header, Kind
+from nnvq_torch.data.text import reader as table
 from nnvq_torch.errors import InputError
 
 _FEATURE_FRAMES = 1 << 13  # made at once

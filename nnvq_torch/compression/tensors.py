@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnvq_torch.compression.models import Model, check_model
-from nnvq_torch.compression.reading import Content
+from nnvq_torch.compression.coders.choice import Model, check_model
+from nnvq_torch.compression.container import ContainerReader
+from nnvq_torch.compression.decoding import Content
+from nnvq_torch.compression.encoding import write_compressed
 from nnvq_torch.compression.sources import array_source
-from nnvq_torch.compression.writing import write_compressed
 from nnvq_torch.data.sequences import to_array
-from nnvq_torch.entropy.container import ContainerReader
 from nnvq_torch.errors import InputError, about
 from nnvq_torch.quantizers.base import Quantizer
 

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnvq_torch.checkpoint import Saved
+from nnvq_torch.data.dataset import Reader
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.gauss_markov import gauss_markov
-from nnvq_torch.data.reader import Reader
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import InputError
 from nnvq_torch.experiment.config import Config, Model
+from nnvq_torch.model_file import Saved
 from nnvq_torch.quantizers.codebook import CodebookVQ
 from nnvq_torch.quantizers.genetic_tree import BinaryTreeVQ, GeneticTreeVQ
 from nnvq_torch.quantizers.nnvq import NNVQ

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from nnvq_torch.checkpoint import Saved
+from nnvq_torch.model_file import Saved
 from nnvq_torch.speech.base import SpeechModel
 from nnvq_torch.speech.spectra import RATE
 

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from nnvq_torch.checkpoint import load
-from nnvq_torch.data.reader import Reader
+from nnvq_torch.data.dataset import Reader
 from nnvq_torch.devices import choose_device
 from nnvq_torch.errors import InputError, check_int
 from nnvq_torch.experiment.build import load_test_data
@@ -13,6 +12,7 @@ from nnvq_torch.experiment.config import Config, Data, load_config
 from nnvq_torch.experiment.plots import figures, write_figures
 from nnvq_torch.experiment.report import fit_baseline, measure, picture_sample
 from nnvq_torch.experiment.run_folder import RunFolder
+from nnvq_torch.model_file import load
 from nnvq_torch.quantizers.base import MAX_BEAM, Quantizer
 from nnvq_torch.speech import shipped
 from nnvq_torch.speech.paper import PaperCelp

@@ -9,10 +9,10 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from nnvq_torch.checkpoint import Saved
 from nnvq_torch.experiment.speech import decoded, spectrograms
 from nnvq_torch.files import write_whole
 from nnvq_torch.metrics import code_counts
+from nnvq_torch.model_file import Saved
 from nnvq_torch.quantizers.tree import TreeVQ
 from nnvq_torch.speech.base import SpeechModel
 from nnvq_torch.trees.tree import Tree

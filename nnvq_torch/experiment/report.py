@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from nnvq_torch.checkpoint import Saved
 from nnvq_torch.data import gauss_markov
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.experiment.config import GaussMarkov
 from nnvq_torch.experiment.speech import measure_speech, speech_sample, speech_table
+from nnvq_torch.model_file import Saved
 from nnvq_torch.quantizers.base import Quantizer
 from nnvq_torch.quantizers.codebook import CodebookVQ
 from nnvq_torch.quantizers.nnvq import NNVQ

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from nnvq_torch.checkpoint import Saved, save
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.devices import choose_device
 from nnvq_torch.errors import InputError
@@ -26,6 +25,7 @@ from nnvq_torch.experiment.plots import figures, write_figures
 from nnvq_torch.experiment.report import fit_baseline, measure, picture_sample
 from nnvq_torch.experiment.run_folder import RunFolder
 from nnvq_torch.files import write_whole
+from nnvq_torch.model_file import Saved, save
 from nnvq_torch.quantizers.progress import Callback, Snapshot
 from nnvq_torch.quantizers.settings import FitSettings
 from nnvq_torch.ranks import Ranks

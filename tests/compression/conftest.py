@@ -3,7 +3,7 @@ import pytest
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("nnvq_torch.compression.vectors._BLOCK_VECTORS", 64)
+    monkeypatch.setattr("nnvq_torch.compression.coders.vectors._BLOCK_VECTORS", 64)
 
 
 @pytest.fixture(autouse=True)

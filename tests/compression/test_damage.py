@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nnvq_torch import InputError, compress, decompress, load, save
-from nnvq_torch.entropy.container import ContainerReader, ContainerWriter
-from nnvq_torch.entropy.header import Header
+from nnvq_torch.compression.container import ContainerReader, ContainerWriter
+from nnvq_torch.compression.header import Header
 from tests.support import fitted, signal
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nnvq_torch import CodebookVQ, PredictiveNNVQ, compress, decompress, load, save, snr_db
-from nnvq_torch.compression.segments import Segments, plan_segments
+from nnvq_torch.compression.coders.segments import Segments, plan_segments
 from tests.support import DIM, KINDS, fitted, quick_fit, signal
 
 GOLDEN = Path(__file__).parents[1] / "golden"

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nnvq_torch.entropy.bits import MAX_WIDTH, Cursor, number_bytes, pack
-from nnvq_torch.entropy.columns import read_column, write_column
+from nnvq_torch.entropy.codes import read_column, write_column
 from nnvq_torch.entropy.huffman import HuffmanCode, code_lengths
 from nnvq_torch.errors import DamagedError
 

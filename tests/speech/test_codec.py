@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from scipy.signal import resample_poly
 
 from nnvq_torch import InputError, SpeechCodec, compress, decompress, load, snr_db
-from nnvq_torch.checkpoint import fingerprint
 from nnvq_torch.cli import main
+from nnvq_torch.model_file import fingerprint
 from nnvq_torch.speech import shipped
 from nnvq_torch.speech.level import normalise
 from nnvq_torch.speech.quality import quality
@@ -29,8 +29,8 @@ def round_trip(x, name="speech-default"):
 
 @pytest.fixture
 def short_segments(monkeypatch):
-    monkeypatch.setattr("nnvq_torch.compression.speech.SEGMENT_FRAMES", 20)
-    monkeypatch.setattr("nnvq_torch.compression.speech.SEGMENTS_AT_ONCE", 3)
+    monkeypatch.setattr("nnvq_torch.compression.coders.speech.SEGMENT_FRAMES", 20)
+    monkeypatch.setattr("nnvq_torch.compression.coders.speech.SEGMENTS_AT_ONCE", 3)
 
 
 @pytest.mark.parametrize(("wanted", "name"), shipped.NAMES.items())

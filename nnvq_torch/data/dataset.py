@@ -12,12 +12,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nnvq_torch.data import audio, table
+from nnvq_torch.data import audio
+from nnvq_torch.data.arrays import MappedVectors, map_npy
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.listing import list_files, skipped_note
 from nnvq_torch.data.mel import log_mel
-from nnvq_torch.data.npy import MappedVectors, map_npy
 from nnvq_torch.data.sequences import Sequences, check_values
+from nnvq_torch.data.text import reader as table
 from nnvq_torch.errors import InputError, about
 
 _MAX_LOADED_BYTES = 1 << 28  # .npy files beyond this, in all, stay on disk

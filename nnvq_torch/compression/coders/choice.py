@@ -1,11 +1,11 @@
 """Which coder a model needs, and whether it is the right model for an input."""
 
-from nnvq_torch.checkpoint import fingerprint, load
-from nnvq_torch.compression.coder import Coder
-from nnvq_torch.compression.speech import SpeechCoder
-from nnvq_torch.compression.vectors import VectorCoder
-from nnvq_torch.entropy.header import Header, Kind
+from nnvq_torch.compression.coders.base import Coder
+from nnvq_torch.compression.coders.speech import SpeechCoder
+from nnvq_torch.compression.coders.vectors import VectorCoder
+from nnvq_torch.compression.header import Header, Kind
 from nnvq_torch.errors import InputError
+from nnvq_torch.model_file import fingerprint, load
 from nnvq_torch.quantizers.base import Quantizer
 from nnvq_torch.speech import shipped
 from nnvq_torch.speech.codec import SpeechCodec

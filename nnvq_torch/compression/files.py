@@ -10,16 +10,17 @@ from pathlib import Path
 import torch
 
 from nnvq_torch.compression import sinks
-from nnvq_torch.compression.coder import Progress
-from nnvq_torch.compression.models import Model, check_model, matching_model
-from nnvq_torch.compression.reading import Content
+from nnvq_torch.compression.coders.base import Progress
+from nnvq_torch.compression.coders.choice import Model, check_model, matching_model
+from nnvq_torch.compression.container import ContainerReader
+from nnvq_torch.compression.decoding import Content
+from nnvq_torch.compression.encoding import write_compressed
+from nnvq_torch.compression.header import Header, Kind
 from nnvq_torch.compression.report import FileReport, Report
 from nnvq_torch.compression.sources import open_source
-from nnvq_torch.compression.writing import write_compressed
-from nnvq_torch.data import audio, table
+from nnvq_torch.data import audio
 from nnvq_torch.data.listing import list_files, skipped_note
-from nnvq_torch.entropy.container import ContainerReader
-from nnvq_torch.entropy.header import Header, Kind
+from nnvq_torch.data.text import reader as table
 from nnvq_torch.errors import InputError, about
 from nnvq_torch.files import whole_file, whole_folder
 from nnvq_torch.speech.codec import SpeechCodec

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO
 
-from nnvq_torch.entropy.header import Header, Tile
+from nnvq_torch.compression.header import Header, Tile
 from nnvq_torch.errors import DamagedError, InputError
 
 MAGIC = b"NNVQ"

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nnvq_torch.data.framing import Framing
-from nnvq_torch.data.table import open_table
+from nnvq_torch.data.text.reader import open_table
 
 
 def read_table(path, framing):

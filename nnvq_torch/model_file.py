@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from nnvq_torch.data.framing import Framing
-from nnvq_torch.entropy.header import FINGERPRINT_BYTES
 from nnvq_torch.errors import InputError
 from nnvq_torch.kernels.nearest import search_dtype
 from nnvq_torch.quantizers.base import Quantizer
@@ -24,6 +23,7 @@ from nnvq_torch.speech.codec import SpeechCodec
 from nnvq_torch.speech.paper import PaperCelp
 from nnvq_torch.tensor_file import digest, read_tensors, write_tensors
 
+FINGERPRINT_BYTES = 8
 Saved = Quantizer | SpeechModel
 
 _QUANTIZERS = CodebookVQ, NNVQ, PredictiveNNVQ, GeneticTreeVQ, BinaryTreeVQ

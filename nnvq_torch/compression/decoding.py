@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nnvq_torch.compression.coder import Coder, Progress, cross_fade
-from nnvq_torch.compression.models import Model, coder_for, matching_model
-from nnvq_torch.compression.writing import MAX_KEPT_BYTES
+from nnvq_torch.compression.coders.base import Coder, Progress, cross_fade
+from nnvq_torch.compression.coders.choice import Model, coder_for, matching_model
+from nnvq_torch.compression.container import ContainerReader
+from nnvq_torch.compression.encoding import MAX_KEPT_BYTES
+from nnvq_torch.compression.header import Header, Kind, Tile, is_list_of
 from nnvq_torch.data.blocks import resampled, resampling_margin, trimmed
 from nnvq_torch.entropy.bits import Cursor
-from nnvq_torch.entropy.container import ContainerReader
-from nnvq_torch.entropy.header import Header, Kind, Tile, is_list_of
 from nnvq_torch.errors import DamagedError, InputError, check_int
 
 

@@ -8,15 +8,15 @@ from typing import IO
 import numpy as np
 import torch
 
-from nnvq_torch.checkpoint import fingerprint
-from nnvq_torch.compression.coder import Coder, Progress
-from nnvq_torch.compression.models import Model, check_columns, coder_for
+from nnvq_torch.compression.coders.base import Coder, Progress
+from nnvq_torch.compression.coders.choice import Model, check_columns, coder_for
+from nnvq_torch.compression.container import ContainerWriter
+from nnvq_torch.compression.header import MAX_COLUMNS, MAX_RANK, Header, Kind
 from nnvq_torch.compression.sources import Source
 from nnvq_torch.entropy.bits import number_bytes
-from nnvq_torch.entropy.container import ContainerWriter
-from nnvq_torch.entropy.header import MAX_COLUMNS, MAX_RANK, Header, Kind
 from nnvq_torch.errors import InputError, check_int
 from nnvq_torch.metrics import RunningError
+from nnvq_torch.model_file import fingerprint
 
 MAX_KEPT_BYTES = 1 << 28  # of the text beside one block
 _CELL_COST = 16  # a cell of text takes the memory of this many values

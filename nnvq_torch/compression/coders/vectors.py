@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnvq_torch.compression.coder import Progress
-from nnvq_torch.compression.segments import Segments, padded, plan_segments
+from nnvq_torch.compression.coders.base import Progress
+from nnvq_torch.compression.coders.segments import Segments, padded, plan_segments
 from nnvq_torch.entropy.bits import Cursor, number_bytes
-from nnvq_torch.entropy.columns import read_column, write_column
+from nnvq_torch.entropy.codes import read_column, write_column
 from nnvq_torch.errors import DamagedError
 from nnvq_torch.quantizers.base import Quantizer
 from nnvq_torch.quantizers.tree import TreeVQ

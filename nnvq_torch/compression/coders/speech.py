@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnvq_torch.compression.coder import Progress, cross_fade
-from nnvq_torch.compression.segments import Segments
+from nnvq_torch.compression.coders.base import Progress, cross_fade
+from nnvq_torch.compression.coders.segments import Segments
 from nnvq_torch.entropy.bits import Cursor, Ints, pack
 from nnvq_torch.errors import DamagedError, check_int
 from nnvq_torch.quantizers.base import MAX_BEAM

@@ -3,9 +3,9 @@ import pytest
 import soundfile
 import torch
 
+from nnvq_torch.data.dataset import Reader
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.mel import mel_filters
-from nnvq_torch.data.reader import Reader
 
 ROWS = np.random.default_rng(0).integers(0, 100, (11, 3))
 
@@ -22,7 +22,7 @@ def tone(rate, hertz=1000):
 @pytest.fixture(params=["loaded", "mapped"])
 def either_way(request, monkeypatch):
     if request.param == "mapped":
-        monkeypatch.setattr("nnvq_torch.data.reader._MAX_LOADED_BYTES", 0)
+        monkeypatch.setattr("nnvq_torch.data.dataset._MAX_LOADED_BYTES", 0)
 
 
 @pytest.mark.parametrize("dtype", ["u1", ">i4", "f2", "f8"])

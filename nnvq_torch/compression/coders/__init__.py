@@ -1,0 +1,1 @@
+"""Block coders: each turns one block of numbers into bytes and back."""
