@@ -3,88 +3,74 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from nnvq_torch.clustering.genetic import genetic_clusters
-    from nnvq_torch.compression.files import compress_file, decompress_file
-    from nnvq_torch.compression.tensors import compress, decompress
-    from nnvq_torch.data.dataset import read_sequences
-    from nnvq_torch.data.gauss_markov import gauss_markov
-    from nnvq_torch.errors import InputError
-    from nnvq_torch.experiment.callbacks import ProgressBar, TensorBoard
-    from nnvq_torch.export import export_onnx
-    from nnvq_torch.kernels.forms import torch_kernels
-    from nnvq_torch.kernels.nearest import nearest
-    from nnvq_torch.metrics import code_usage, snr_db
-    from nnvq_torch.model_file import load, save
-    from nnvq_torch.optim.annealed import AnnealedOptimizer
-    from nnvq_torch.quantizers.base import Quantized, Quantizer
-    from nnvq_torch.quantizers.codebook import CodebookVQ
-    from nnvq_torch.quantizers.genetic_tree import BinaryTreeVQ, GeneticTreeVQ
-    from nnvq_torch.quantizers.nnvq import NNVQ
-    from nnvq_torch.quantizers.predictive import PredictiveNNVQ
-    from nnvq_torch.speech.codec import SpeechCodec
+if TYPE_CHECKING:  # type checkers cannot read `_MODULES`; a test holds the two together
+    from nnvq_torch.clustering.genetic import genetic_clusters as genetic_clusters
+    from nnvq_torch.compression.files import compress_file as compress_file
+    from nnvq_torch.compression.files import decompress_file as decompress_file
+    from nnvq_torch.compression.tensors import compress as compress
+    from nnvq_torch.compression.tensors import decompress as decompress
+    from nnvq_torch.data.dataset import read_sequences as read_sequences
+    from nnvq_torch.data.gauss_markov import gauss_markov as gauss_markov
+    from nnvq_torch.errors import InputError as InputError
+    from nnvq_torch.experiment.callbacks import ProgressBar as ProgressBar
+    from nnvq_torch.experiment.callbacks import TensorBoard as TensorBoard
+    from nnvq_torch.export import export_onnx as export_onnx
+    from nnvq_torch.kernels.forms import torch_kernels as torch_kernels
+    from nnvq_torch.kernels.nearest import nearest as nearest
+    from nnvq_torch.metrics import code_usage as code_usage
+    from nnvq_torch.metrics import snr_db as snr_db
+    from nnvq_torch.model_file import load as load
+    from nnvq_torch.model_file import save as save
+    from nnvq_torch.optim.annealed import AnnealedOptimizer as AnnealedOptimizer
+    from nnvq_torch.quantizers.base import Quantized as Quantized
+    from nnvq_torch.quantizers.base import Quantizer as Quantizer
+    from nnvq_torch.quantizers.codebook import CodebookVQ as CodebookVQ
+    from nnvq_torch.quantizers.genetic_tree import BinaryTreeVQ as BinaryTreeVQ
+    from nnvq_torch.quantizers.genetic_tree import GeneticTreeVQ as GeneticTreeVQ
+    from nnvq_torch.quantizers.nnvq import NNVQ as NNVQ
+    from nnvq_torch.quantizers.predictive import PredictiveNNVQ as PredictiveNNVQ
+    from nnvq_torch.speech.codec import SpeechCodec as SpeechCodec
 
 __version__ = "0.3.0"
 
-__all__ = [
-    "NNVQ",
-    "AnnealedOptimizer",
-    "BinaryTreeVQ",
-    "CodebookVQ",
-    "GeneticTreeVQ",
-    "InputError",
-    "PredictiveNNVQ",
-    "ProgressBar",
-    "Quantized",
-    "Quantizer",
-    "SpeechCodec",
-    "TensorBoard",
-    "code_usage",
-    "compress",
-    "compress_file",
-    "decompress",
-    "decompress_file",
-    "export_onnx",
-    "gauss_markov",
-    "genetic_clusters",
-    "load",
-    "nearest",
-    "read_sequences",
-    "save",
-    "snr_db",
-    "torch_kernels",
-]
-
-# Names load on first use, so that the command line answers without importing torch.
+# Each public name loads on first use, so that the command line answers without importing torch.
 _MODULES = {
-    "model_file": ("load", "save"),
-    "clustering.genetic": ("genetic_clusters",),
-    "compression.files": ("compress_file", "decompress_file"),
-    "compression.tensors": ("compress", "decompress"),
-    "data.gauss_markov": ("gauss_markov",),
-    "data.dataset": ("read_sequences",),
-    "errors": ("InputError",),
-    "experiment.callbacks": ("ProgressBar", "TensorBoard"),
-    "export": ("export_onnx",),
-    "kernels.forms": ("torch_kernels",),
-    "kernels.nearest": ("nearest",),
-    "metrics": ("code_usage", "snr_db"),
-    "optim.annealed": ("AnnealedOptimizer",),
-    "quantizers.base": ("Quantized", "Quantizer"),
-    "quantizers.codebook": ("CodebookVQ",),
-    "quantizers.genetic_tree": ("BinaryTreeVQ", "GeneticTreeVQ"),
-    "quantizers.nnvq": ("NNVQ",),
-    "quantizers.predictive": ("PredictiveNNVQ",),
-    "speech.codec": ("SpeechCodec",),
+    "genetic_clusters": "clustering.genetic",
+    "compress_file": "compression.files",
+    "decompress_file": "compression.files",
+    "compress": "compression.tensors",
+    "decompress": "compression.tensors",
+    "read_sequences": "data.dataset",
+    "gauss_markov": "data.gauss_markov",
+    "InputError": "errors",
+    "ProgressBar": "experiment.callbacks",
+    "TensorBoard": "experiment.callbacks",
+    "export_onnx": "export",
+    "torch_kernels": "kernels.forms",
+    "nearest": "kernels.nearest",
+    "code_usage": "metrics",
+    "snr_db": "metrics",
+    "load": "model_file",
+    "save": "model_file",
+    "AnnealedOptimizer": "optim.annealed",
+    "Quantized": "quantizers.base",
+    "Quantizer": "quantizers.base",
+    "CodebookVQ": "quantizers.codebook",
+    "BinaryTreeVQ": "quantizers.genetic_tree",
+    "GeneticTreeVQ": "quantizers.genetic_tree",
+    "NNVQ": "quantizers.nnvq",
+    "PredictiveNNVQ": "quantizers.predictive",
+    "SpeechCodec": "speech.codec",
 }
+if not TYPE_CHECKING:
+    __all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted(_MODULES)

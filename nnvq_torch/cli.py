@@ -1,6 +1,7 @@
 """The `nnvq` command. Torch is imported only once the arguments and the config are sound."""
 
 import argparse
+import io
 import json
 import os
 import signal
@@ -20,8 +21,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.environ.setdefault("GOMP_SPINCOUNT", "1500")
         os.environ.setdefault("KMP_BLOCKTIME", "0")
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so as to clean up
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a file's name need not be text in any encoding
+            stream.reconfigure(errors="backslashreplace")
     try:
-        options = _parser().parse_args(arguments)
+        options = _parse(arguments)
         options.run(options)
     except (InputError, OSError, MemoryError) as error:
         _say(f"nnvq: error: {' '.join(str(error).split()) or 'out of memory'}")
@@ -32,6 +36,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         signal.signal(signal.SIGTERM, handler)
     return 0
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    """`key=value` arguments may stand anywhere, which argparse alone does not allow."""
+    parser = _parser()
+    options, others = parser.parse_known_args(arguments)
+    if others and (not hasattr(options, "overrides") or any(o.startswith("-") for o in others)):
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    options.overrides = [*getattr(options, "overrides", []), *others]
+    return options
+
+
+def _file_options(overrides: list[str]) -> dict[str, Any]:
+    if not overrides:
+        return {}
+    if "=" not in overrides[0]:
+        raise InputError(
+            f"{overrides[0]} is one path too many: for several files, name their folder"
+        )
+
+    from nnvq_torch.experiment.config import file_options
+
+    return file_options(overrides)
 
 
 def _train(options: argparse.Namespace) -> None:
@@ -48,52 +75,45 @@ def _train(options: argparse.Namespace) -> None:
 
 
 def _evaluate(options: argparse.Namespace) -> None:
+    reading = _file_options(options.overrides)
+
     from nnvq_torch.experiment.evaluate import evaluate
     from nnvq_torch.experiment.report import as_table
 
     choices = {
         name: getattr(options, name) for name in ("data", "train", "plots", "device", "beam")
     }
-    metrics = evaluate(options.target, _say, **choices)
+    metrics = evaluate(options.target, _say, **choices, **reading)
     print(json.dumps(metrics, indent=2) if options.json else as_table(metrics))
 
 
 def _compress(options: argparse.Namespace) -> None:
-    from nnvq_torch.speech.shipped import DEFAULT
-
-    model = _model(options.model or DEFAULT)
+    reading = _file_options(options.overrides)
 
     from nnvq_torch.compression.files import compress_file
     from nnvq_torch.devices import choose_device
+    from nnvq_torch.model_file import load
+    from nnvq_torch.speech.shipped import DEFAULT
 
+    model = load(options.model or DEFAULT)
     # Taking the files for float32 is close enough to choose a device by.
     files = options.source.rglob("*") if options.source.is_dir() else [options.source]
-    vectors = sum(file.stat().st_size for file in files if file.is_file()) // (
-        4 * getattr(model, "dim", 1)
-    )
+    size = sum(map(os.path.getsize, filter(os.path.isfile, files)))
+    vectors = size // (4 * getattr(model, "dim", 1))
     model.to(choose_device(options.device, model.gpu_saving_to_encode(vectors)))
-    _convert(compress_file, "compressing", model, options, beam=options.beam)
+    choices = {"beam": options.beam, "allow_poor": options.allow_poor, **reading}
+    _convert(compress_file, "compressing", model, options, **choices)
 
 
 def _decompress(options: argparse.Namespace) -> None:
-    model = options.model and _model(options.model)
-
     from nnvq_torch.compression.files import decompress_file
     from nnvq_torch.devices import choose_device
+    from nnvq_torch.model_file import load
 
+    model = options.model and load(options.model)
     device = choose_device(options.device, 0)  # writing the file takes longer than decoding it
     choices = {"start": options.start, "stop": options.stop, "device": device}
     _convert(decompress_file, "decompressing", model and model.to(device), options, **choices)
-
-
-def _model(name: str) -> Any:
-    from nnvq_torch.info import model_path
-
-    path = model_path(name)
-
-    from nnvq_torch.model_file import load
-
-    return load(path)
 
 
 def _convert(
@@ -150,14 +170,14 @@ def _parser() -> argparse.ArgumentParser:
 
     evaluate = commands.add_parser("evaluate", help="test a model beside the LBG baseline")
     evaluate.set_defaults(run=_evaluate)
-    evaluate.add_argument("target", type=Path, help="a run's folder, or a model file")
+    evaluate.add_argument("target", help="a run's folder, a model file, or a speech model's name")
     evaluate.add_argument("--data", type=Path, help="test data (default: the run's own)")
     evaluate.add_argument("--json", action="store_true", help="print JSON instead of a table")
     evaluate.add_argument("--train", type=Path, help="data to fit the baseline on")
     evaluate.add_argument("--plots", type=Path, help="folder for the plots")
 
     compress = commands.add_parser(
-        "compress", help="compress a .npy, CSV or audio file, or a folder"
+        "compress", help="compress an array, table or audio file, or a folder"
     )
     compress.set_defaults(run=_compress)
     decompress = commands.add_parser("decompress", help="restore a file or a folder")
@@ -168,9 +188,19 @@ def _parser() -> argparse.ArgumentParser:
         models = "a model file, a run's folder, speech-low, speech-default or speech-high"
         command.add_argument("--model", help=f"{models} (default: {default})")
         command.add_argument("--force", action="store_true", help="replace an existing output")
+    compress.add_argument(
+        "--allow-poor", action="store_true", help="write even what is no better than its mean"
+    )
     decompress.add_argument("--start", type=int, default=0, help="the first row or sample")
     decompress.add_argument("--stop", type=int, help="the row or sample to end before")
     for command in (evaluate, compress):
+        command.add_argument(
+            "overrides",
+            nargs="*",
+            default=[],
+            metavar="data.KEY=VALUE",
+            help="how to read these files, such as data.first_line=3 or data.missing=-9999",
+        )
         command.add_argument(
             "--beam", type=int, help="paths kept in the search (default: the model's)"
         )

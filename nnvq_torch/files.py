@@ -1,4 +1,4 @@
-"""Writing files so that a failure never leaves half of one."""
+"""Reading and writing files so that nobody ever gets half of one."""
 
 import os
 import secrets
@@ -6,6 +6,37 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from nnvq_torch.errors import InputError
+
+
+class FileVersion:
+    """A file as it is now. `check` refuses one that has been written or replaced since."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._first = self._now()
+
+    def check(self) -> None:
+        """Raise if the file has changed."""
+        if self._now() != self._first:
+            raise InputError(f"{self.path} changed while it was read: try again once it is whole")
+
+    def _now(self) -> tuple[int, int, int]:
+        status = self.path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@contextmanager
+def unchanged(path: Path) -> Iterator[None]:
+    """Fail if the file changes during the block, which is then the cause of any other error too."""
+    version = FileVersion(path)
+    try:
+        yield
+    except InputError:
+        version.check()
+        raise
+    version.check()
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -7,35 +7,22 @@ from typing import Any
 
 from nnvq_torch.compression.container import MAGIC
 from nnvq_torch.compression.report import describe_compressed
-from nnvq_torch.errors import InputError
-from nnvq_torch.speech import shipped
-
-
-def model_path(name: str | Path) -> Path:
-    """The file of a model that is given by its own path, its run's folder, or its name."""
-    if str(name).lower() in shipped.NAMES.values():
-        return shipped.path(str(name).lower())
-    path = Path(name) / "model.safetensors" if Path(name).is_dir() else Path(name)
-    if not path.is_file():
-        raise InputError(
-            f"{path}: no such file; the built-in models are {', '.join(shipped.NAMES.values())}"
-        )
-    return path
 
 
 def describe(name: str) -> dict[str, Any]:
     """What the file holds. It is checked in full first."""
-    path = model_path(name)
-    with path.open("rb") as file:
-        start = file.read(len(MAGIC))
-    if start == MAGIC or path.suffix.lower() == ".nnvq":
-        return describe_compressed(path)
+    if Path(name).is_file():
+        with Path(name).open("rb") as file:
+            start = file.read(len(MAGIC))
+        if start == MAGIC or Path(name).suffix.lower() == ".nnvq":
+            return describe_compressed(Path(name))
 
-    from nnvq_torch.model_file import fingerprint, load
-    from nnvq_torch.tensor_file import FORMAT_VERSION
+    from nnvq_torch.model_file import find_model, fingerprint, load
+    from nnvq_torch.tensor_file import read_tensors
 
-    model = load(path)
-    facts = {"file": "model", "format_version": FORMAT_VERSION, "class": type(model).__name__}
+    path = find_model(name)
+    model, version = load(path), read_tensors(path)[1]["format_version"]
+    facts = {"file": "model", "format_version": version, "class": type(model).__name__}
     facts |= {"fingerprint": fingerprint(model).hex(), "bytes": path.stat().st_size}
     sizes = {"codebook_size": model.codebook_size} if hasattr(model, "codebook_size") else {}
     return facts | {"arguments": model.arguments() | sizes, "framing": asdict(model.framing)}

@@ -1,15 +1,15 @@
 """The figures that the library reports."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from nnvq_torch.errors import InputError
+from nnvq_torch.errors import InputError, check_int
 
 MAX_SNR_DB = 200.0  # stands for a perfect copy, so that figures stay valid JSON
-_ORIGIN_VECTORS = 1024
 _VALUES_AT_ONCE = 1 << 17
 
 
@@ -27,10 +27,21 @@ def decibels(signal: float, noise: float) -> float:
     return min(max(10 * (math.log10(signal) - math.log10(noise)), -MAX_SNR_DB), MAX_SNR_DB)
 
 
-def snr_db(x: Tensor, x_hat: Tensor) -> float:
-    """Variance of `x` about its per-dimension mean over the mean squared error, in dB.
+def snr_db(x: Any, x_hat: Any) -> float:
+    """The variance of `x` about each dimension's mean over the mean squared error, in dB.
 
-    Both are `[..., dim]`.
+    Args:
+        x: The original, a tensor or an array, `[samples]` or `[..., dim]`. Where it is NaN,
+            nothing is counted.
+        x_hat: Its copy, of the same shape.
+
+    Returns:
+        The signal-to-noise ratio; 200 for a perfect copy.
+
+    Example:
+        >>> x = torch.tensor([-1.0, 1.0])
+        >>> round(snr_db(x, x + 0.01))
+        40
     """
     x, x_hat = torch.as_tensor(x), torch.as_tensor(x_hat)
     if x.shape != x_hat.shape or x.numel() == 0:
@@ -38,43 +49,90 @@ def snr_db(x: Tensor, x_hat: Tensor) -> float:
             f"x and x_hat must share a non-empty shape, got {tuple(x.shape)} "
             f"and {tuple(x_hat.shape)}"
         )
+    if x.ndim < 2:
+        x, x_hat = x.reshape(-1, 1), x_hat.reshape(-1, 1)
     error = RunningError()
     error.add(x.detach(), x_hat.detach())
     return error.snr_db
 
 
+class Fidelity(NamedTuple):
+    """How close a copy is to the original, as a whole and at its worst."""
+
+    snr_db: float
+    worst_column: str  # its name, or else its position
+    worst_column_snr_db: float
+    largest_error: float  # in the original's units
+    largest_error_column: str
+
+    def __str__(self) -> str:
+        return (
+            f"worst column {self.worst_column!r} at {self.worst_column_snr_db:.2f} dB, "
+            f"largest error {self.largest_error:.4g} in {self.largest_error_column!r}"
+        )
+
+
 class RunningError:
-    """`snr_db` and the mean squared error, of data that comes a batch at a time."""
+    """Each column's variance and error, of data that comes a batch at a time."""
 
     def __init__(self) -> None:
-        self.count = 0
-        self._origin = torch.empty(0, device="cpu")
-        self._sums = torch.zeros(
-            3, 1, dtype=torch.float64, device="cpu"
-        )  # of offsets, their squares, errors²
+        self.count = 0  # of rows
+        # Each of these becomes `[columns]`. `_variation` is the sum of squares about the mean.
+        zero = torch.zeros(1, dtype=torch.float64, device="cpu")
+        self._present = self._mean = self._variation = self._noise = self._largest = zero
 
     def add(self, x: Tensor, x_hat: Tensor) -> None:
-        """Take in `[..., dim]` values and their copies."""
+        """Take in `[..., columns]` values and their copies. NaN in `x` is a gap, and left out."""
         x, x_hat = (part.cpu().reshape(-1, x.shape[-1]) for part in (x, x_hat))
-        if not self.count:  # sums of squares about zero would cancel on offset data
-            self._origin = x[:_ORIGIN_VECTORS].double().mean(0)
         step = max(1, _VALUES_AT_ONCE // x.shape[1])
-        for wanted, found in zip(x.split(step), x_hat.split(step), strict=True):
-            offsets, errors = wanted.double() - self._origin, wanted.double() - found
-            terms = offsets.sum(0), offsets.square().sum(0), errors.square().sum(0)
-            self._sums = self._sums + torch.stack(terms)
+        for first in range(0, len(x), step):
+            # Columns become rows, since torch is slow to sum down a narrow matrix.
+            wanted, found = (
+                part[first : first + step].T.contiguous().double() for part in (x, x_hat)
+            )
+            self._add_columns(wanted, found)
         self.count += len(x)
+
+    def _add_columns(self, x: Tensor, x_hat: Tensor) -> None:
+        errors, present = (x - x_hat).abs_(), x.new_full((len(x),), x.shape[1])
+        if x.sum().isnan():
+            gaps = x.isnan()
+            errors.masked_fill_(gaps, 0)
+            present -= gaps.sum(1)
+        mean = x.nansum(1) / present.clamp(min=1)
+        # Chan's update, since sums of squares about zero would cancel on offset data.
+        shift, share = mean - self._mean, present / (self._present + present).clamp(min=1)
+        between = shift.square() * self._present * share
+        self._variation = self._variation + (x - mean[:, None]).square_().nansum(1) + between
+        self._mean, self._present = self._mean + shift * share, self._present + present
+        self._largest = torch.maximum(self._largest, errors.amax(1))
+        self._noise = self._noise + errors.square_().sum(1)
 
     @property
     def mse(self) -> float:
         """The mean squared error of an element."""
-        return float(self._sums[2].mean()) / self.count
+        return float(self._noise.sum() / self._present.sum().clamp(min=1))
 
     @property
     def snr_db(self) -> float:
         """See `snr_db`."""
-        mean, power, _ = self._sums / self.count
-        return decibels(max(0.0, float((power - mean.square()).mean())), self.mse)
+        return decibels(float(self._variation.sum()), float(self._noise.sum()))
+
+    def fidelity(self, labels: Sequence[str], by_column: bool) -> Fidelity:
+        """With `by_column`, each column counts alike in the SNR, whatever its units."""
+        exact = self._noise == 0
+        shares = (self._noise / self._variation).masked_fill(exact, 0)
+        snr = self.snr_db
+        if by_column and not exact.all():
+            snr = decibels(1, float(shares[~exact].mean()))
+        worst, largest = int(shares.argmax()), int(self._largest.argmax())
+        worst_snr = decibels(1, float(shares[worst]))
+        return Fidelity(snr, labels[worst], worst_snr, float(self._largest.max()), labels[largest])
+
+    def mean_and_std(self, column: int) -> tuple[float, float]:
+        """Of the original values of one column."""
+        variance = self._variation[column] / self._present[column].clamp(min=1)
+        return float(self._mean[column]), float(variance.sqrt())
 
 
 def code_counts(codes: Tensor, codebook_size: int) -> Tensor:
@@ -90,6 +148,27 @@ def usage_of_counts(counts: Tensor) -> CodeUsage:
     return CodeUsage((counts > 0).float().mean(1), torch.special.entr(shares).sum(1).exp())
 
 
-def code_usage(codes: Tensor, codebook_size: int) -> CodeUsage:
-    """Share of codewords used, and perplexity, for each stage of `[..., stages]` codes."""
-    return usage_of_counts(code_counts(codes, codebook_size))
+def code_usage(codes: Any, codebook_size: int) -> CodeUsage:
+    """How evenly each stage's codewords are chosen.
+
+    Args:
+        codes: Integers of any dtype, in a tensor or an array, `[..., stages]`. -1 is absent.
+        codebook_size: The number of codewords in a stage.
+
+    Returns:
+        `(used, perplexity)`, each `[stages]`: the share of codewords that occur, and
+        2 ** entropy, which is `codebook_size` if all are equally likely.
+
+    Example:
+        >>> code_usage(torch.tensor([[0], [1], [0], [1]]), codebook_size=4).used
+        tensor([0.5000])
+    """
+    codes, size = torch.as_tensor(codes), check_int("codebook_size", codebook_size)
+    if codes.is_floating_point() or codes.ndim == 0 or codes.shape[-1] == 0:
+        raise InputError(
+            f"codes must be integers, [..., stages], got {codes.dtype} {tuple(codes.shape)}"
+        )
+    codes = codes.long()
+    if len(bad := codes[(codes < -1) | (codes >= size)]):
+        raise InputError(f"codes must be from -1 (absent) to {size - 1}, got {int(bad[0])}")
+    return usage_of_counts(code_counts(codes, size))

@@ -1,4 +1,4 @@
-"""Save and load a model."""
+"""Save and load a model, and find the file that a name stands for."""
 
 from dataclasses import asdict
 from os import PathLike
@@ -23,7 +23,7 @@ from nnvq_torch.speech.codec import SpeechCodec
 from nnvq_torch.speech.paper import PaperCelp
 from nnvq_torch.tensor_file import digest, read_tensors, write_tensors
 
-FINGERPRINT_BYTES = 8
+RUN_MODEL = "model.safetensors"  # in a run's folder
 Saved = Quantizer | SpeechModel
 
 _QUANTIZERS = CodebookVQ, NNVQ, PredictiveNNVQ, GeneticTreeVQ, BinaryTreeVQ
@@ -35,7 +35,18 @@ _RECORDS = frozenset("batches_seen counts idle leaf_counts moments pairs pending
 
 
 def save(model: Saved, path: str | PathLike[str]) -> None:
-    """Write one safetensors file with the weights, the class, its arguments and its framing."""
+    """Write one safetensors file with a model's weights, class, arguments and framing.
+
+    Args:
+        model: One of the package's quantizers or speech models, on any device.
+        path: The file. It replaces an older one only once it is complete.
+
+    Example:
+        >>> from nnvq_torch import CodebookVQ, gauss_markov
+        >>> save(CodebookVQ(4, 16).fit(gauss_markov(2000)), "model.safetensors")
+        >>> load("model.safetensors").codebook_size
+        16
+    """
     name = type(model).__name__
     if CLASSES.get(name) is not type(model):
         raise InputError(
@@ -50,14 +61,39 @@ def save(model: Saved, path: str | PathLike[str]) -> None:
     write_tensors(Path(path), tensors, header)
 
 
-def load(path: str | PathLike[str]) -> Any:
-    """Read a file that `save` wrote, or a speech model by name, such as "speech-default".
+def find_model(name: str | PathLike[str]) -> Path:
+    """The file that a model's path, a run's folder or a built-in name stands for.
 
-    The model is on the CPU, in eval mode.
+    A bare name such as "speech-low" is the built-in model; "./speech-low" is a file or a run.
     """
-    if path in shipped.NAMES.values():
-        path = shipped.path(str(path))
-    tensors, header = read_tensors(Path(path))
+    path = Path(name)
+    is_bare = isinstance(name, str) or not path.exists()  # a `Path` has lost its "./"
+    if is_bare and str(name).lower() in shipped.NAMES.values():
+        return shipped.path(str(name).lower())
+    if path.is_dir() and not (path / RUN_MODEL).is_file():
+        is_run = (path / "config.yaml").exists()
+        cause = "its training has not finished" if is_run else "it is not a run"
+        raise InputError(f"{path} holds no {RUN_MODEL}: {cause}")
+    if not path.exists():
+        built_in = ", ".join(shipped.NAMES.values())
+        raise InputError(f"{path}: no such file or run; the built-in models are {built_in}")
+    return path / RUN_MODEL if path.is_dir() else path
+
+
+def load(path: str | PathLike[str]) -> Any:
+    """Read a model that `save` or `nnvq train` wrote. No code in the file is run.
+
+    Args:
+        path: A model file, a run's folder, or "speech-low", "speech-default" or "speech-high".
+
+    Returns:
+        A model of the class that was saved, on the CPU, in eval mode.
+
+    Raises:
+        InputError: If the file is damaged, is not a model, or needs a newer release.
+    """
+    path = find_model(path)
+    tensors, header = read_tensors(path)
     tensors = {name: t.float() if t.dtype == torch.float16 else t for name, t in tensors.items()}
     try:
         model = _build(header, tensors)
@@ -76,7 +112,9 @@ def fingerprint(model: Saved) -> bytes:
     }
     names = ("stage_choices", "weighting") if isinstance(model, SpeechCodec) else ()
     settings = {name: getattr(model, name) for name in names}
-    return bytes.fromhex(digest(tensors, settings))[:FINGERPRINT_BYTES]
+    if model.framing.scales is not None:
+        settings |= {"offsets": model.framing.offsets, "scales": model.framing.scales}
+    return bytes.fromhex(digest(tensors, settings))[: shipped.FINGERPRINT_BYTES]
 
 
 def _narrowest(tensor: Tensor) -> Tensor:
@@ -101,7 +139,9 @@ def _build(header: dict[str, Any], tensors: dict[str, Tensor]) -> Saved:
         if wanted != found:
             raise InputError(f"tensor {name} should be {wanted}, but is {found}")
     model.load_state_dict(tensors, assign=True)
-    model.framing = Framing(**header["framing"])
+    model.framing = framing = Framing(**header["framing"])
+    if framing.scales and len(framing.scales) * framing.group != getattr(model, "dim", None):
+        raise InputError(f"its {len(framing.scales)} scales do not fit its vectors")
     return model
 
 

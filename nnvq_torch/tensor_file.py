@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +16,7 @@ from torch import Tensor
 from nnvq_torch.errors import InputError
 from nnvq_torch.files import write_whole
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEY = "nnvq_torch"  # one key, because safetensors writes several in no fixed order
 _MAX_HEADER_BYTES = 1 << 20  # far above what a model has
 
@@ -33,7 +36,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if not path.is_file():
         raise InputError(f"{path}: no such file")
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with open_safetensors(path) as file:
             text = (file.metadata() or {}).get(_KEY)
             if text is None:
                 raise InputError(f"{path} is damaged, or nnvq_torch did not write it")
@@ -49,6 +52,22 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return tensors, header
 
 
+def is_tensor_file(path: Path) -> bool:
+    """Whether `write_tensors` wrote the file, by its first bytes."""
+    with path.open("rb") as file:
+        return f'{{"__metadata__":{{"{_KEY}"'.encode() in file.read(64)
+
+
+@contextmanager
+def open_safetensors(path: Path) -> Iterator[Any]:
+    """Any safetensors file, mapped."""
+    with path.open("rb") as raw:
+        # safetensors takes only names that are UTF-8, and others occur only on Unix.
+        is_utf8 = os.fsencode(path) == str(path).encode(errors="replace")
+        with safetensors.safe_open(path if is_utf8 else f"/dev/fd/{raw.fileno()}", "pt") as file:
+            yield file
+
+
 def _is_truncated(path: Path, error: Exception) -> bool:
     """Whether the file ends within its tensors, or within a header that no tensor follows."""
     with path.open("rb") as file:
@@ -62,12 +81,13 @@ def _check_version(path: Path, header: Any, tensors: dict[str, Tensor]) -> None:
     if not isinstance(version, int) or version < 1:
         raise InputError(f"{path} is damaged: it has no valid format version")
     if version > FORMAT_VERSION:
-        current = header | {"format_version": FORMAT_VERSION}
-        if current.pop("sha256", None) == digest(tensors, current):
-            raise InputError(
-                f"{path} is damaged: it claims the newer format version {version}, "
-                f"but its checksum is that of version {FORMAT_VERSION}"
-            )
+        stored = header.pop("sha256", None)
+        for known in range(1, FORMAT_VERSION + 1):
+            if stored == digest(tensors, header | {"format_version": known}):
+                raise InputError(
+                    f"{path} is damaged: it claims the newer format version {version}, "
+                    f"but its checksum is that of version {known}"
+                )
         raise InputError(
             f"{path} has the newer format version {version}, but this release reads up to "
             f"{FORMAT_VERSION}: upgrade nnvq_torch"

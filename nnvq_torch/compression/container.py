@@ -4,13 +4,16 @@ import io
 import shutil
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import IO
 
-from nnvq_torch.compression.header import Header, Tile
+from nnvq_torch.compression.header import FORMAT_VERSION, Header, inflate
+from nnvq_torch.data.source import Tile
 from nnvq_torch.errors import DamagedError, InputError
 
 MAGIC = b"NNVQ"
-FORMAT_VERSION = 1
+MAX_ATTACHMENT_BYTES = 1 << 29
+_ATTACHMENT_SEED = 0xFFFFFFFF  # of its checksum, which no block's index reaches
 _FILE_SIZE_BYTES, _HEADER_SIZE_BYTES, _WORD = 6, 3, 4
 _PREFIX = len(MAGIC) + 1 + _FILE_SIZE_BYTES + _HEADER_SIZE_BYTES
 
@@ -23,20 +26,28 @@ class ContainerWriter:
 
     def add(self, payload: bytes) -> None:
         """Append one block."""
-        size = _bytes(len(payload), _WORD)
-        self._spool.write(size + payload + _checksum(size, payload, seed=self._blocks))
+        self._spool.write(_framed(payload, self._blocks))
         self._blocks += 1
+
+    def blocks(
+        self, header: Header, wanted: Callable[[Tile], bool]
+    ) -> Iterator[tuple[Tile, bytes]]:
+        """The blocks that were added, as `ContainerReader.blocks` will give them."""
+        return _blocks(self._spool, 0, self._spool.seek(0, io.SEEK_END), header, wanted)
 
     def finish(self, header: Header, target: IO[bytes]) -> None:
         """Write the whole file."""
         fields = header.to_bytes()
         if len(fields) >> 8 * _HEADER_SIZE_BYTES:
-            raise InputError("the column names are past the limit of 16 MB")
-        Header.parse(fields)  # never write what could not be read
-        total = _PREFIX + len(fields) + _WORD + self._spool.tell()
+            raise InputError("its names and preamble are past the limit of 16 MB")
+        Header.parse(fields, FORMAT_VERSION)  # never write what could not be read
+        attachment = header.attachment and _framed(
+            zlib.compress(header.attachment), _ATTACHMENT_SEED
+        )
+        total = _PREFIX + len(fields) + _WORD + len(attachment) + self._spool.seek(0, io.SEEK_END)
         sizes = _bytes(total, _FILE_SIZE_BYTES) + _bytes(len(fields), _HEADER_SIZE_BYTES)
         start = MAGIC + bytes([FORMAT_VERSION]) + sizes + fields
-        target.write(start + _checksum(start))
+        target.write(start + _checksum(start) + attachment)
         self._spool.seek(0)
         shutil.copyfileobj(self._spool, target)
 
@@ -47,30 +58,20 @@ class ContainerReader:
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self.size = file, file.seek(0, io.SEEK_END)
         file.seek(0)
-        self.header = Header.parse(self._read_start())
+        self.header = Header.parse(*self._read_start())
+        if self.header.has_attachment:
+            packed = _read_framed(file, self.size, _ATTACHMENT_SEED, "its attachment")
+            self.header = replace(self.header, attachment=inflate(packed, MAX_ATTACHMENT_BYTES))
         self._first_block = file.tell()
         if self.header.block_count * 2 * _WORD > self.size - self._first_block:
             raise DamagedError(f"its {self.size} bytes cannot hold the shape {self.header.shape}")
 
     def blocks(self, wanted: Callable[[Tile], bool] = bool) -> Iterator[tuple[Tile, bytes]]:
         """The checked payload of each wanted block. The others are not read."""
-        position = self._first_block
-        for index, tile in enumerate(self.header.tiles()):
-            self._file.seek(position)
-            size = self._file.read(_WORD)
-            position += _number(size) + 2 * _WORD
-            if position > self.size:
-                raise DamagedError(f"block {index} runs past the end")
-            if wanted(tile):
-                payload = self._file.read(_number(size))
-                if self._file.read(_WORD) != _checksum(size, payload, seed=index):
-                    raise DamagedError(f"the checksum of block {index} does not match")
-                yield tile, payload
-        if position != self.size:
-            raise DamagedError("its blocks do not fill it")
+        return _blocks(self._file, self._first_block, self.size, self.header, wanted)
 
-    def _read_start(self) -> bytes:
-        """The header's bytes. Every format version will keep the layout around them."""
+    def _read_start(self) -> tuple[bytes, int]:
+        """The header's bytes and version. Every version will keep the layout around them."""
         prefix = self._file.read(_PREFIX)
         if not MAGIC.startswith(prefix[: len(MAGIC)]):
             raise InputError("it is not a compressed nnvq file, or its magic number is damaged")
@@ -88,11 +89,43 @@ class ContainerReader:
         if self.size < total and (sound or len(stored) < _WORD):
             raise InputError(f"it is truncated: it ends after {self.size} of {total} bytes")
         if not sound or version == 0:
-            claim = f", and it claims format version {version}" * (version != FORMAT_VERSION)
+            is_known = 1 <= version <= FORMAT_VERSION
+            claim = "" if is_known else f", and it claims format version {version}"
             raise DamagedError(f"the checksum of its header does not match{claim}")
         if self.size > total:
             raise DamagedError(f"{self.size - total} bytes follow its end")
-        return fields
+        return fields, version
+
+
+def _framed(payload: bytes, seed: int) -> bytes:
+    size = _bytes(len(payload), _WORD)
+    return size + payload + _checksum(size, payload, seed=seed)
+
+
+def _read_framed(file: IO[bytes], end: int, seed: int, name: str, skips: bool = False) -> bytes:
+    """Undo `_framed`, or only move past it."""
+    size = file.read(_WORD)
+    if file.tell() + _number(size) + _WORD > end:
+        raise DamagedError(f"{name} runs past the end")
+    if skips:
+        file.seek(_number(size) + _WORD, io.SEEK_CUR)
+        return b""
+    payload = file.read(_number(size))
+    if file.read(_WORD) != _checksum(size, payload, seed=seed):
+        raise DamagedError(f"the checksum of {name} does not match")
+    return payload
+
+
+def _blocks(
+    file: IO[bytes], start: int, end: int, header: Header, wanted: Callable[[Tile], bool]
+) -> Iterator[tuple[Tile, bytes]]:
+    file.seek(start)
+    for index, tile in enumerate(header.tiles()):
+        payload = _read_framed(file, end, index, f"block {index}", skips=not wanted(tile))
+        if wanted(tile):
+            yield tile, payload
+    if file.tell() != end:
+        raise DamagedError("its blocks do not fill it")
 
 
 def _bytes(number: int, size: int) -> bytes:

@@ -1,57 +1,37 @@
-"""From a compressed file to rows of its content."""
+"""From the blocks of a compressed file to those of its content."""
 
-import json
-import zlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
 
-import numpy as np
-from numpy.typing import NDArray
+import torch
 from torch import Tensor
 
 from nnvq_torch.compression.coders.base import Coder, Progress, cross_fade
-from nnvq_torch.compression.coders.choice import Model, coder_for, matching_model
-from nnvq_torch.compression.container import ContainerReader
-from nnvq_torch.compression.encoding import MAX_KEPT_BYTES
-from nnvq_torch.compression.header import Header, Kind, Tile, is_list_of
-from nnvq_torch.data.blocks import resampled, resampling_margin, trimmed
+from nnvq_torch.compression.encoding import has_extras
+from nnvq_torch.compression.extras import Extras, read_extras, with_format_1_types
+from nnvq_torch.compression.header import Header
+from nnvq_torch.data.blocks import ceil_div, resampled, resampling_margin, trimmed
+from nnvq_torch.data.source import Block, Kind, Tile
 from nnvq_torch.entropy.bits import Cursor
-from nnvq_torch.errors import DamagedError, InputError, check_int
+from nnvq_torch.errors import DamagedError, check_int
 
-
-class Rows(NamedTuple):
-    """Consecutive rows of the output."""
-
-    values: NDArray[Any]  # [rows, coded columns or channels]
-    kept: NDArray[np.object_]  # [rows, kept columns] of text
-
-    def numbers(self, header: Header) -> NDArray[Any]:
-        """`[rows, width]`, with each column in its place."""
-        dtype = np.float64 if header.value_bytes == 8 else np.float32
-        if not header.order:
-            return self.values.astype(dtype, copy=False)
-        numbers = np.empty(
-            (len(self.values), header.width), np.float64 if self.kept.size else dtype
-        )
-        numbers[:, header.order] = self.values
-        try:
-            numbers[:, header.kept_columns] = self.kept
-        except ValueError as error:
-            raise InputError(f"it has a column of text, so write it as .csv ({error})") from None
-        return numbers
+# Gives the checked payload of each block that is wanted.
+Payloads = Callable[[Callable[[Tile], bool]], Iterator[tuple[Tile, bytes]]]
 
 
 class Content:
     """The rows from `start` to `stop` of each sequence in a compressed file."""
 
     def __init__(
-        self, model: Model | None, reader: ContainerReader, start: int, stop: int | None
+        self,
+        coder: Coder,
+        header: Header,
+        payloads: Payloads,
+        start: int = 0,
+        stop: int | None = None,
     ) -> None:
-        self._reader, self.header = reader, reader.header
-        header = self.header
-        self.model = matching_model(model, header.fingerprint)
-        self._coder: Coder = coder_for(self.model, None)
-        if header.overlap != self._coder.overlap or (header.overlap and header.sequences > 1):
+        self.header, self._coder, self._payloads = with_format_1_types(header), coder, payloads
+        is_plain = header.sequences == 1 and not header.order and header.kind != Kind.TABLE
+        if header.overlap != coder.overlap or (coder.is_perceptual and not is_plain):
             raise DamagedError("its blocks are not those of its model")
         self._start = check_int("start", start, 0, header.length)
         stop = header.length if stop is None else check_int("stop", stop, start)
@@ -59,60 +39,52 @@ class Content:
         axis = max(0, len(header.shape) - 2)
         self.shape = (*header.shape[:axis], self._stop - start, *header.shape[axis + 1 :])
 
-    def rows(self, progress: Progress | None = None) -> Iterator[Rows]:
-        """The output, in the order of a C array of `shape`."""
+    def blocks(self, progress: Progress | None = None) -> Iterator[Block]:
+        """The output, in the order of a C array of `shape`. Audio's channels are columns."""
         header = self.header
         if header.kind != Kind.AUDIO:
-            for values, kept in self._decoded(self._start, self._stop, progress):
-                flat = values.flatten(0, 1).numpy()
-                yield Rows(flat, kept.reshape(len(flat), -1))
+            yield from self._decoded(self._start, self._stop, progress)
             return
         # A range starts where both rates have a sample, far enough back for the filter.
         period, margin = resampling_margin(header.coded_rate, header.rate)
         first = max(0, self._start * header.coded_rate // header.rate // period * period - margin)
-        last = min(header.rows, -(-self._stop * header.coded_rate // header.rate) + margin)
-        blocks = (values[..., 0].T.numpy() for values, _ in self._decoded(first, last, progress))
+        last = min(header.rows, ceil_div(self._stop * header.coded_rate, header.rate) + margin)
+        coded = (block.values[..., 0].T for block in self._decoded(first, last, progress))
         skipped = first * header.rate // header.coded_rate
-        samples = resampled(blocks, header.coded_rate, header.rate)
-        for block in trimmed(samples, self._start - skipped, self._stop - skipped):
-            yield Rows(block, np.empty((len(block), 0), object))
+        samples = resampled(coded, header.coded_rate, header.rate)
+        for part in trimmed(samples, self._start - skipped, self._stop - skipped):
+            yield Block(part[None])
 
-    def _decoded(
-        self, start: int, stop: int, progress: Progress | None
-    ) -> Iterator[tuple[Tensor, NDArray[np.object_]]]:
-        """`[sequences, rows, columns]` as the model gives them, and the cells kept beside them."""
+    def _decoded(self, start: int, stop: int, progress: Progress | None) -> Iterator[Block]:
+        """Blocks of the rows that the model coded."""
         header, done, tail = self.header, 0, None
 
         def span(tile: Tile) -> slice:
             return slice(max(0, start - tile.first_row), min(tile.rows, stop - tile.first_row))
 
-        for tile, payload in self._reader.blocks(lambda tile: span(tile).start < span(tile).stop):
+        def is_wanted(tile: Tile) -> bool:
+            rows = span(tile)
+            return rows.start < rows.stop or rows.start == rows.stop == tile.rows == 0
+
+        for tile, payload in self._payloads(is_wanted):
             cursor, rows = Cursor(payload), span(tile)
-            kept = _read_kept(cursor, tile, len(header.kept_columns))[:, rows]
-            shape = tile.sequences, tile.rows, len(header.coded_columns)
-            values = self._coder.decode(cursor, shape, rows).to("cpu", self.model.like.dtype)
+            extras = (
+                read_extras(cursor, header, tile) if has_extras(self._coder, header) else Extras()
+            )
+            values = self._values(cursor, tile, rows)
             if tail is not None and tail.numel():
                 shared = values[:, : tail.shape[1], 0]
                 shared.copy_(cross_fade(tail[..., 0], shared, rows.start, header.overlap))
-            if tile.first_row + tile.rows < header.rows:
+            if header.overlap and tile.first_row + tile.rows < header.rows:
                 own = max(0, header.block_rows - rows.start)
-                values, kept, tail = values[:, :own], kept[:, :own], values[:, own:]
-            if values.numel():
-                yield values, kept
+                values, tail = values[:, :own], values[:, own:]
+            yield extras.block(values.numpy(), tile, rows)
             done += values.shape[:2].numel()
             if progress:
-                progress(done / (header.sequences * (stop - start)))
+                progress(done / max(1, header.sequences * (stop - start)))
 
-
-def _read_kept(cursor: Cursor, tile: Tile, columns: int) -> NDArray[np.object_]:
-    """`[sequences, rows, columns]` of text."""
-    cells: Any = []
-    if columns:
-        packed = cursor.take(cursor.number("size of text", 1, len(cursor)))
-        try:
-            cells = json.loads(zlib.decompressobj().decompress(packed, MAX_KEPT_BYTES))
-        except (zlib.error, ValueError, RecursionError):
-            cells = None
-        if not is_list_of(cells, str) or len(cells) != columns * tile.sequences * tile.rows:
-            raise DamagedError("the columns that it keeps as text cannot be read")
-    return np.array(cells, object).reshape(columns, tile.sequences, tile.rows).transpose(1, 2, 0)
+    def _values(self, cursor: Cursor, tile: Tile, rows: slice) -> Tensor:
+        shape = tile.sequences, tile.rows, len(self.header.coded_columns)
+        if not tile.rows:
+            return torch.empty(shape, device="cpu")
+        return self._coder.decode(cursor, shape, rows).cpu()

@@ -1,74 +1,95 @@
-"""From a source's blocks to a compressed file."""
+"""From a source's blocks to those of a compressed file."""
 
-import json
-import zlib
-from dataclasses import replace
-from typing import IO
+from dataclasses import fields, replace
 
 import numpy as np
 import torch
 
 from nnvq_torch.compression.coders.base import Coder, Progress
-from nnvq_torch.compression.coders.choice import Model, check_columns, coder_for
 from nnvq_torch.compression.container import ContainerWriter
-from nnvq_torch.compression.header import MAX_COLUMNS, MAX_RANK, Header, Kind
-from nnvq_torch.compression.sources import Source
-from nnvq_torch.entropy.bits import number_bytes
-from nnvq_torch.errors import InputError, check_int
-from nnvq_torch.metrics import RunningError
-from nnvq_torch.model_file import fingerprint
+from nnvq_torch.compression.extras import write_extras
+from nnvq_torch.compression.header import MAX_BLOCK_VALUES, MAX_RANK, Header
+from nnvq_torch.compression.quality import Quality, counts_by_column, find_precision
+from nnvq_torch.data.blocks import ceil_div
+from nnvq_torch.data.sequences import check_values
+from nnvq_torch.data.source import MAX_COLUMNS, Block, Description, Kind, Source, Tiling
+from nnvq_torch.entropy.bits import Cursor
+from nnvq_torch.errors import check_int
 
-MAX_KEPT_BYTES = 1 << 28  # of the text beside one block
-_CELL_COST = 16  # a cell of text takes the memory of this many values
+
+def has_extras(coder: Coder, description: Description) -> bool:
+    """Whether each block starts with what `write_extras` wrote."""
+    return not coder.is_perceptual and description.kind in (Kind.ARRAY, Kind.TABLE)
 
 
-def write_compressed(
-    model: Model,
+def encode_source(
+    coder: Coder,
     source: Source,
-    spool: IO[bytes],
-    target: IO[bytes],
-    beam: int | None,
+    writer: ContainerWriter,
+    quality: Quality | None,
     progress: Progress | None = None,
 ) -> Header:
-    """Compress `source`. With `progress`, each block is also decoded, to record the SNR."""
-    check_columns(model, source.header)
-    coder, writer, error = coder_for(model, beam), ContainerWriter(spool), RunningError()
-    tiling, done = _tiled(source.header, coder), 0.0
-    for values, kept, share_done in source.blocks(tiling):
+    """Add each block to `writer` and, decoded again, to `quality`. Returns the file's header."""
+    coder.check(source.description)
+    tiling, done, lengths = _tiling(source.description, coder), 0.0, []
+    for block in source.blocks(tiling):
 
-        def report(share: float, before: float = done, after: float = share_done) -> None:
+        def report(share: float, before: float = done, after: float = block.share_done) -> None:
             if progress:
                 progress(before + share * (after - before))
 
-        dtype = np.float64 if model.like.dtype == torch.float64 else np.float32
-        x = torch.from_numpy(np.require(values, dtype, ["C", "W", "E"]))
-        payload, done = coder.encode(x, report), share_done
-        if progress:
-            error.add(*coder.compared(x, payload))
-        writer.add(_kept_bytes(kept) + payload if kept else payload)
+        writer.add(_payload(coder, source, block, quality, report))
         report(1)
-    header = replace(tiling, shape=source.header.shape, fingerprint=fingerprint(model))
-    header = replace(header, snr_db=error.snr_db if error.count else None)
-    writer.finish(header, target)
-    return header
+        done = block.share_done
+        lengths.append(block.values.shape[1])
+    described = {
+        field.name: getattr(source.description, field.name) for field in fields(Description)
+    }
+    header = Header(
+        **described,
+        fingerprint=coder.fingerprint,
+        block_sequences=tiling.sequences,
+        block_rows=tiling.rows,
+        overlap=tiling.overlap,
+        has_attachment=bool(source.description.attachment),
+    )
+    if header.kind != Kind.TABLE:
+        return header
+    check_int("the cells in a block", max(lengths) * header.width, 0, MAX_BLOCK_VALUES)
+    own_lengths = lengths if len(lengths) > 1 else None
+    return replace(header, block_rows=max(1, *lengths), block_lengths=own_lengths)
 
 
-def _tiled(header: Header, coder: Coder) -> Header:
+def _payload(
+    coder: Coder, source: Source, block: Block, quality: Quality | None, progress: Progress
+) -> bytes:
+    description, extras = source.description, b""
+    values = np.require(block.values, requirements=["C", "W"])
+    if has_extras(coder, description):
+        is_whole = description.output_dtype.kind != "f"
+        by_column = is_whole or counts_by_column(description.kind, coder.framing)
+        block = replace(block, precision=find_precision(values, by_column))
+        extras = write_extras(block, description)
+    elif block.gaps is not None:
+        check_values(values[0], "the sound")
+    if not values.size:  # a table's block may hold only text
+        return extras
+    codes = coder.encode(torch.from_numpy(values), progress)
+    if quality is not None:
+        decoded = coder.decode(Cursor(codes), values.shape, slice(0, values.shape[1]))
+        quality.add(values, decoded.cpu().numpy(), block.precision)
+    return extras + codes
+
+
+def _tiling(description: Description, coder: Coder) -> Tiling:
     """Audio's channels go side by side; an array's short sequences do too."""
-    check_int("the number of columns", header.width, 1, MAX_COLUMNS)
-    check_int("the number of axes", len(header.shape), 1, MAX_RANK)
-    columns = len(header.coded_columns)
-    sequences = header.width if header.kind == Kind.AUDIO else 1
-    rows = coder.block_rows(sequences, columns, columns + _CELL_COST * len(header.kept_columns))
-    if header.kind == Kind.ARRAY and header.sequences > 1 and 0 < header.length <= rows:
+    width = check_int("the number of columns", description.width, 1, MAX_COLUMNS)
+    check_int("the number of axes", len(description.shape), 1, MAX_RANK)
+    columns, length = len(description.coded_columns), description.length
+    if description.kind == Kind.AUDIO:
+        return Tiling(width, coder.block_rows(width, columns, columns), coder.overlap)
+    rows = coder.block_rows(1, columns, width)
+    if description.sequences > 1 and 0 < length <= rows:
         least = coder.block_rows(rows, columns, columns)  # a short sequence still fills a vector
-        sequences, rows = rows // (-(-header.length // least) * least), header.length
-    return replace(header, block_sequences=sequences, block_rows=rows, overlap=coder.overlap)
-
-
-def _kept_bytes(cells: list[str]) -> bytes:
-    text = json.dumps(cells, separators=(",", ":")).encode()
-    if len(text) > MAX_KEPT_BYTES:
-        raise InputError(f"the columns that are not coded hold over {MAX_KEPT_BYTES} bytes a block")
-    packed = zlib.compress(text)
-    return number_bytes(len(packed)) + packed
+        return Tiling(rows // (ceil_div(length, least) * least), length, coder.overlap)
+    return Tiling(1, rows, coder.overlap)

@@ -1,34 +1,42 @@
 """`compress_file` and `decompress_file`, for files and folders of any size."""
 
+import functools
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
-from nnvq_torch.compression import sinks
-from nnvq_torch.compression.coders.base import Progress
-from nnvq_torch.compression.coders.choice import Model, check_model, matching_model
-from nnvq_torch.compression.container import ContainerReader
+from nnvq_torch.compression.coders.base import Coder, Progress
+from nnvq_torch.compression.coders.choice import Model, coder_for, matching_coder
+from nnvq_torch.compression.container import ContainerReader, ContainerWriter
 from nnvq_torch.compression.decoding import Content
-from nnvq_torch.compression.encoding import write_compressed
-from nnvq_torch.compression.header import Header, Kind
+from nnvq_torch.compression.encoding import encode_source
+from nnvq_torch.compression.header import Header
+from nnvq_torch.compression.outputs import SUFFIX, check_outputs, compressed_name, restored_name
+from nnvq_torch.compression.quality import Quality
 from nnvq_torch.compression.report import FileReport, Report
-from nnvq_torch.compression.sources import open_source
-from nnvq_torch.data import audio
-from nnvq_torch.data.listing import list_files, skipped_note
-from nnvq_torch.data.text import reader as table
-from nnvq_torch.errors import InputError, about
-from nnvq_torch.files import whole_file, whole_folder
-from nnvq_torch.speech.codec import SpeechCodec
-
-SUFFIX = ".nnvq"
+from nnvq_torch.data import audio, formats
+from nnvq_torch.data.framing import Framing
+from nnvq_torch.data.listing import list_files
+from nnvq_torch.data.source import Kind
+from nnvq_torch.errors import about
+from nnvq_torch.files import unchanged, whole_file, whole_folder
+from nnvq_torch.metrics import Fidelity, RunningError
 
 Location = str | PathLike[str]
-_Convert = Callable[[Path, Path, str, Progress], tuple[Header, list[str]]]
+_FEATURES_NOTE = "as log-mel features, which cannot be turned back into audio"
+
+
+class _Converted(NamedTuple):
+    header: Header
+    notes: list[str]
+    fidelity: Fidelity | None = None
 
 
 def compress_file(
@@ -38,32 +46,49 @@ def compress_file(
     *,
     beam: int | None = None,
     force: bool = False,
+    allow_poor: bool = False,
     progress: Progress | None = None,
+    **options: Any,
 ) -> Report:
-    """Compress a `.npy`, CSV or audio file, or each such file in a folder, as `nnvq compress` does.
+    """Compress an array, table or audio file, or each one in a folder, as `nnvq compress` does.
 
-    An existing output needs `force`. `progress` is called with the share of the work that is done.
+    Args:
+        model: A fitted quantizer, or a `SpeechCodec`.
+        source: A file or a folder.
+        target: The file or folder to write. It appears only when all of it has been written.
+        beam: That of the model's `encode`.
+        force: Replace an existing output, unless it is a model or holds data.
+        allow_poor: Write even an array, or a column, that comes back no better than its mean.
+        progress: Is called with the share of the work that is done.
+        **options: How to read this input, where that differs from the model's training data:
+            `columns`, `missing`, `first_line`, `separator`, `decimal`, `encoding` or `array`.
+
+    Returns:
+        A report with `files` and `notes`. As a string, it is what the command prints.
+
+    Example:
+        >>> from nnvq_torch import CodebookVQ, gauss_markov
+        >>> import numpy as np
+        >>> model = CodebookVQ(4, 16).fit(gauss_markov(2000))
+        >>> np.save("x.npy", gauss_markov(1000, seed=1))
+        >>> compress_file(model, "x.npy", "x.nnvq").files[0].fidelity.snr_db > 8
+        True
+        >>> decompress_file(model, "x.nnvq", "copy.npy").files[0].header.shape
+        (1000, 4)
     """
-    source, target = Path(source), Path(target)
-    framing, speech = check_model(model).framing, isinstance(model, SpeechCodec)
-    kinds: list[Collection[str]] = [audio.SUFFIXES, {".npy"} | table.SUFFIXES]
-    kinds = kinds[:1] if speech else kinds if framing.sample_rate else kinds[::-1]
-    wanted = "audio (other data needs --model)" if speech else ".npy, .csv, .tsv or audio files"
-    files, skipped = list_files(source, kinds, wanted)
+    source, target, coder = Path(source), Path(target), coder_for(model, beam)
+    framing = coder.framing.for_file(options)
+    kinds, described = [audio.SUFFIXES, formats.NUMERIC_SUFFIXES], formats.DESCRIBED
+    if coder.is_perceptual:
+        kinds, described = kinds[:1], "audio (other data needs --model)"
+    files, notes = list_files(source, kinds if framing.sample_rate else kinds[::-1], described)
+    jobs = {file: compressed_name(source, file, target) for file in files}
+    check_outputs(source, target, jobs, force, compresses=True)
 
-    def convert(file: Path, output: Path, _: str, report: Progress) -> tuple[Header, list[str]]:
-        with (
-            open_source(file, framing, mono=speech) as opened,
-            tempfile.TemporaryFile(dir=output.parent) as spool,
-            output.open("wb") as written,
-        ):
-            header = write_compressed(model, opened, spool, written, beam, report)
-        if kept := len(header.kept_columns):
-            opened.notes.append(f"with {kept} other column(s) stored as they are")
-        return header, opened.notes
+    def convert(file: Path, output: Path, report: Progress) -> _Converted:
+        return _compress_one(coder, framing, file, output, allow_poor, report)
 
-    outputs = [_inside(source, file, target, file.name + SUFFIX) or target for file in files]
-    return _run(convert, source, target, files, outputs, skipped, force, progress)
+    return _convert_all(convert, source, target, jobs, notes, progress)
 
 
 def decompress_file(
@@ -77,69 +102,94 @@ def decompress_file(
     progress: Progress | None = None,
     device: torch.device | str = "cpu",
 ) -> Report:
-    """Undo `compress_file`. The suffix of `target` chooses the type of file.
+    """Undo `compress_file`, as `nnvq decompress` does.
 
-    `model`, `start` and `stop` are as in `decompress`; a shipped model is put on `device`.
+    Args:
+        model: The model that compressed it; None for a speech model that is in the package.
+        source: A compressed file, or a folder of them.
+        target: The file or folder to write. A file's suffix chooses its type.
+        start: The first row or sample to decode.
+        stop: The one to end before; None is the end.
+        force: Replace an existing output, unless it is a model or a compressed file.
+        progress: Is called with the share of the work that is done.
+        device: Where a speech model from the package runs.
+
+    Returns:
+        A report with `files` and `notes`. As a string, it is what the command prints.
     """
-    source, target = Path(source), Path(target)
-    files, skipped = list_files(source, [{SUFFIX}], f"{SUFFIX} files")
-    models: dict[bytes, Model] = {}
-    outputs = []
+    source, target, jobs = Path(source), Path(target), {}
+    files, notes = list_files(source, [{SUFFIX}], f"{SUFFIX} files")
+    find_coder = functools.cache(lambda fingerprint: matching_coder(model, fingerprint, device))
     for file in files:
         with about(file), file.open("rb") as opened:
             header = ContainerReader(opened).header
-            if header.fingerprint not in models:
-                found = matching_model(model, header.fingerprint)
-                models[header.fingerprint] = found.to(device) if model is None else found
-            outputs.append(_output_name(header, source, file, target))
+            find_coder(header.fingerprint)
+            jobs[file] = restored_name(header, source, file, target)
+    check_outputs(source, target, jobs, force, compresses=False)
 
-    def convert(
-        file: Path, output: Path, suffix: str, report: Progress
-    ) -> tuple[Header, list[str]]:
-        with file.open("rb") as opened:
+    def convert(file: Path, output: Path, report: Progress) -> _Converted:
+        with unchanged(file), file.open("rb") as opened:
             reader = ContainerReader(opened)
-            content = Content(models[reader.header.fingerprint], reader, start, stop)
-            sinks.write_rows(output, suffix, reader.header, content.shape, content.rows(report))
-        note = "written as log-mel features, which cannot be turned back into audio"
-        return reader.header, [note] * (reader.header.kind == Kind.FEATURES)
+            coder = find_coder(reader.header.fingerprint)
+            content = Content(coder, reader.header, reader.blocks, start, stop)
+            header, blocks = content.header, content.blocks(report)
+            formats.write_file(output, jobs[file].suffix, header, content.shape, blocks)
+        is_features = header.kind == Kind.FEATURES
+        return _Converted(header, [f"written {_FEATURES_NOTE}"] if is_features else [])
 
-    report = _run(convert, source, target, files, outputs, skipped, force, progress)
-    return report._replace(compressed=False)
-
-
-def _inside(source: Path, file: Path, target: Path, name: str) -> Path | None:
-    """Where a file called `name` goes, if `target` is a folder."""
-    if source.is_dir():
-        return target / file.relative_to(source).with_name(name)
-    return target / name if target.is_dir() else None
+    return _convert_all(convert, source, target, jobs, notes, progress)._replace(compressed=False)
 
 
-def _output_name(header: Header, source: Path, file: Path, target: Path) -> Path:
-    own = Path(file.stem)
-    name = own.name + ("" if sinks.suits(header, own.suffix) else sinks.usual_suffix(header))
-    output = _inside(source, file, target, name) or target
-    if header.kind == Kind.FEATURES and output.suffix.lower() in audio.SUFFIXES:
-        return output.with_suffix(".npy")
-    sinks.check_suffix(header, output.suffix)
-    return output
+def _compress_one(
+    coder: Coder, framing: Framing, file: Path, output: Path, allow_poor: bool, progress: Progress
+) -> _Converted:
+    purpose = formats.Purpose(
+        coder.columns, coder.is_perceptual, finds_outliers=not coder.is_perceptual, restores=True
+    )
+    with (
+        formats.open_source(file, framing, purpose) as source,
+        tempfile.TemporaryFile(dir=output.parent) as spool,
+        output.open("wb") as written,
+    ):
+        writer, kind = ContainerWriter(spool), source.description.kind
+        if kind == Kind.AUDIO:
+            header = encode_source(coder, source, writer, None, lambda done: progress(0.7 * done))
+            content = Content(coder, header, functools.partial(writer.blocks, header))
+            fidelity = _audio_fidelity(file, content, lambda done: progress(0.7 + 0.3 * done))
+        else:
+            quality = Quality(source.description, framing)
+            header, fidelity = (
+                encode_source(coder, source, writer, quality, progress),
+                quality.fidelity,
+            )
+            if not allow_poor and not coder.is_perceptual:
+                quality.refuse_ruin()
+        header = replace(header, snr_db=fidelity.snr_db if fidelity else None)
+        writer.finish(header, written)
+    notes = [*source.notes, f"stored {_FEATURES_NOTE}"] if kind == Kind.FEATURES else source.notes
+    return _Converted(header, notes, fidelity)
 
 
-def _run(
-    convert: _Convert,
+def _audio_fidelity(file: Path, content: Content, progress: Progress) -> Fidelity | None:
+    """Against the file's own channels and rate, so that mixing and resampling count as error."""
+    error = RunningError()
+    channels = audio.compare_audio(file, (b.values[0] for b in content.blocks(progress)), error)
+    return error.fidelity(list(map(str, range(channels))), False) if error.count else None
+
+
+def _convert_all(
+    convert: Callable[[Path, Path, Progress], _Converted],
     source: Path,
     target: Path,
-    files: list[Path],
-    outputs: list[Path],
-    skipped: list[Path],
-    force: bool,
+    jobs: dict[Path, Path],
+    skipped: list[str],
     progress: Progress | None,
 ) -> Report:
     """Convert every file, or leave nothing."""
-    _check_outputs(source, target, files, outputs, force)
-    notes = Counter(map(skipped_note, skipped))
-    total, done, reports = sum(file.stat().st_size for file in files), 0, []
+    notes = Counter(skipped)
+    total, done, reports = sum(file.stat().st_size for file in jobs), 0, []
     with whole_folder(target) if source.is_dir() else nullcontext() as staging:
-        for file, output in zip(files, outputs, strict=True):
+        for file, output in jobs.items():
             size = file.stat().st_size
 
             def report(share: float, done: int = done, size: int = size) -> None:
@@ -148,26 +198,9 @@ def _run(
 
             place = staging / output.relative_to(target) if staging else output
             with about(file), whole_file(place) as temporary:
-                header, changes = convert(file, temporary, output.suffix, report)
+                header, changes, fidelity = convert(file, temporary, report)
             notes.update(changes)
-            reports.append(FileReport(file, output, size, place.stat().st_size, header))
+            header = replace(header, attachment=b"")  # a folder's worth could outgrow memory
+            reports.append(FileReport(file, output, size, place.stat().st_size, header, fidelity))
             done += size
     return Report(reports, [f"{count} file(s) {note}" for note, count in notes.items()])
-
-
-def _check_outputs(
-    source: Path, target: Path, files: list[Path], outputs: list[Path], force: bool
-) -> None:
-    if source.is_dir() and target.exists() and not target.is_dir():
-        raise InputError(f"{source} is a folder, so the output must be one, but {target} is a file")
-    for output, count in Counter(outputs).most_common(1):
-        if count > 1:
-            raise InputError(f"{count} files would be written as {output}: rename one")
-    for file, output in zip(files, outputs, strict=True):
-        if not output.exists():
-            continue
-        if not output.is_file() or output.samefile(file):
-            cause = "is the input itself" if output.is_file() else "is not a regular file"
-            raise InputError(f"the output {output} {cause}")
-        if not force:
-            raise InputError(f"{output} already exists: add --force to replace it")

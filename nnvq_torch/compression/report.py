@@ -1,13 +1,17 @@
-"""What the commands say about compressed files. Nothing here imports torch."""
+"""What the commands say about compressed files."""
 
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from nnvq_torch.compression.container import FORMAT_VERSION, ContainerReader
-from nnvq_torch.compression.header import Header, Kind
+from nnvq_torch.compression.container import ContainerReader
+from nnvq_torch.compression.header import Header
+from nnvq_torch.data.source import Kind
 from nnvq_torch.errors import about
 from nnvq_torch.speech import shipped
+
+if TYPE_CHECKING:  # `nnvq info` answers without torch
+    from nnvq_torch.metrics import Fidelity
 
 
 class FileReport(NamedTuple):
@@ -18,6 +22,7 @@ class FileReport(NamedTuple):
     source_bytes: int
     target_bytes: int
     header: Header  # of the compressed one; it has `shape` and `snr_db`
+    fidelity: "Fidelity | None" = None  # after compressing: the worst column and the largest error
 
 
 class Report(NamedTuple):
@@ -29,13 +34,16 @@ class Report(NamedTuple):
 
     def __str__(self) -> str:
         lines = []
-        for source, target, read, written, header in self.files:
+        for source, target, read, written, header, fidelity in self.files:
             line = f"{source} -> {target}: {self._sizes(read, written)}"
             if header.block_count:
                 line += f", {_rate(header, written if self.compressed else read)}"
-            lines.append(line + _snr(header))
+            if header.snr_db is not None:
+                line += f", SNR {header.snr_db:.2f} dB{_measured_on(header)}"
+            lines.append(f"{line}; {fidelity}" if fidelity else line)
         if len(self.files) > 1:
-            read, written = (sum(file[i] for file in self.files) for i in (2, 3))  # type: ignore[misc]
+            read = sum(file.source_bytes for file in self.files)
+            written = sum(file.target_bytes for file in self.files)
             lines.append(f"{len(self.files)} files: {self._sizes(read, written)}")
         return "\n".join(lines)
 
@@ -52,7 +60,7 @@ def describe_compressed(path: Path) -> dict[str, Any]:
     header, audio = reader.header, reader.header.kind == Kind.AUDIO
     facts = {
         "file": "compressed",
-        "format_version": FORMAT_VERSION,
+        "format_version": header.version,
         "fingerprint": header.fingerprint.hex(),
         "model": shipped.NAMES.get(header.fingerprint.hex()),
         "content": header.kind.name.lower(),
@@ -63,7 +71,7 @@ def describe_compressed(path: Path) -> dict[str, Any]:
         "seconds": header.length / header.rate if audio else None,
         "bytes": reader.size,
         "blocks": blocks,
-        "rate": _rate(header, reader.size) if blocks else None,
+        "rate": _rate(header, reader.size) if header.length and blocks else None,
         "ratio": round(math.prod(header.shape) * header.value_bytes / reader.size, 2),
         "snr_db": header.snr_db,
     }
@@ -76,8 +84,7 @@ def _rate(header: Header, size: int) -> str:
     return f"{8 * size / (header.sequences * header.length):.3f} bits a row"
 
 
-def _snr(header: Header) -> str:
-    if header.snr_db is None:
-        return ""
-    where = f" at {header.coded_rate} Hz" * (header.coded_rate != header.rate)
-    return f", SNR {header.snr_db:.2f} dB{where}"
+def _measured_on(header: Header) -> str:
+    if header.version == 1 and header.coded_rate != header.rate:
+        return f" at {header.coded_rate} Hz"
+    return " on the features" if header.kind == Kind.FEATURES else ""

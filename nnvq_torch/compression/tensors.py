@@ -1,47 +1,86 @@
 """`compress` and `decompress`, for one sequence in memory."""
 
 import io
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nnvq_torch.compression.coders.choice import Model, check_model
-from nnvq_torch.compression.container import ContainerReader
+from nnvq_torch.compression.coders.choice import Model, coder_for, matching_coder
+from nnvq_torch.compression.container import ContainerReader, ContainerWriter
 from nnvq_torch.compression.decoding import Content
-from nnvq_torch.compression.encoding import write_compressed
-from nnvq_torch.compression.sources import array_source
+from nnvq_torch.compression.encoding import encode_source
+from nnvq_torch.compression.quality import Quality
+from nnvq_torch.data.arrays import ArraySource, to_rows
 from nnvq_torch.data.sequences import to_array
 from nnvq_torch.errors import InputError, about
-from nnvq_torch.quantizers.base import Quantizer
 
 
-def compress(model: Model, x: Any, *, beam: int | None = None) -> bytes:
-    """One sequence, `[T, dim]`, in the compressed file format; for a `SpeechCodec`, `[samples]`.
+def compress(model: Model, x: Any, *, beam: int | None = None, allow_poor: bool = False) -> bytes:
+    """One sequence in the compressed file format.
 
-    `beam` is that of the model's `encode`.
+    Args:
+        model: A fitted quantizer, or a `SpeechCodec`.
+        x: A tensor or an array, `[T, dim]`, in which NaN is a gap and comes back as one. For a
+            `SpeechCodec`, `[samples]` at 8 kHz.
+        beam: That of the model's `encode`. A wider one lowers the error at the same size.
+        allow_poor: Do not decode the result to check it, which also saves that time.
+
+    Returns:
+        The bytes that `decompress` and `nnvq decompress` read.
+
+    Raises:
+        InputError: If a quantizer would give `x` back no better than its mean.
+
+    Example:
+        >>> from nnvq_torch import CodebookVQ, gauss_markov
+        >>> model = CodebookVQ(4, 16).fit(gauss_markov(2000))
+        >>> data = compress(model, gauss_markov(1000, seed=1))
+        >>> len(data) < 600  # 4 bits a vector
+        True
+        >>> decompress(model, data, start=100, stop=300).shape
+        torch.Size([200, 4])
     """
-    array = to_array(x)
-    if isinstance(check_model(model), Quantizer) and array.shape[1:] != (model.dim,):
+    array, coder = to_array(x), coder_for(model, beam)
+    if not coder.is_perceptual and array.shape[1:] != (model.dim,):
         raise InputError(f"x must be [T, {model.dim}], got shape {array.shape}")
-    target = io.BytesIO()
-    write_compressed(model, array_source(lambda: array, "x", None), io.BytesIO(), target, beam)
+    framing = replace(coder.framing, columns=None)
+    source = ArraySource(lambda: array, "x", framing, finds_outliers=False)
+    is_checked = not allow_poor and not coder.is_perceptual
+    quality = Quality(source.description, framing) if is_checked else None
+    writer, target = ContainerWriter(io.BytesIO()), io.BytesIO()
+    with about("x"):
+        header = encode_source(coder, source, writer, quality)
+        if quality is not None:
+            quality.refuse_ruin()
+    writer.finish(header, target)
     return target.getvalue()
 
 
 def decompress(
     model: Model | None, data: bytes, *, start: int = 0, stop: int | None = None
 ) -> Tensor:
-    """What `compress` or `nnvq compress` was given, in its shape, on the model's device.
+    """Undo `compress`, or `nnvq compress`.
 
-    With `start` and `stop`, only those rows or samples are decoded. `model` may be None if it is
-    one of the speech models in the package.
+    Args:
+        model: The model that compressed it; None for a speech model that is in the package.
+        data: The compressed bytes.
+        start: The first row or sample to decode.
+        stop: The one to end before; None is the end.
+
+    Returns:
+        The content in its own shape, on the model's device. It is float64 for a table and for
+        float64 input, and otherwise float32.
     """
     if not isinstance(data, bytes | bytearray | memoryview):
         raise InputError(f"data must be bytes, got {type(data).__name__}")
     with about("the compressed data"):
-        content = Content(model, ContainerReader(io.BytesIO(data)), start, stop)
-        parts = [rows.numbers(content.header) for rows in content.rows()]
-    joined = parts[0] if len(parts) == 1 else np.concatenate(parts or [np.empty(0, np.float32)])
-    return torch.from_numpy(joined).reshape(content.shape).to(content.model.like.device)
+        reader = ContainerReader(io.BytesIO(data))
+        coder = matching_coder(model, reader.header.fingerprint)
+        content = Content(coder, reader.header, reader.blocks, start, stop)
+        parts = [to_rows(block, content.header) for block in content.blocks()]
+    if len(parts) != 1:
+        parts = [np.concatenate(parts or [np.empty(0, content.header.output_dtype)])]
+    return torch.from_numpy(parts[0]).reshape(content.shape).to(coder.device)

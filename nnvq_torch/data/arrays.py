@@ -1,55 +1,186 @@
-"""`.npy` files, read in place so that they may be larger than memory."""
+"""Arrays, in memory or in `.npy` files, which are read in place and may be larger than memory."""
 
 import functools
 import tokenize
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nnvq_torch.data.columns import column_positions
+from nnvq_torch.data.framing import Framing
+from nnvq_torch.data.gaps import find_gaps, outlier_note, outside, usual_bounds
+from nnvq_torch.data.sequences import check_real
+from nnvq_torch.data.source import Block, Description, Kind, Source, Tiling
+from nnvq_torch.data.text.numbers import Marks, is_word
 from nnvq_torch.errors import InputError
+from nnvq_torch.files import FileVersion
+
+Reopen = Callable[[], NDArray[Any]]
+
+NPY_ERRORS = (ValueError, EOFError, SyntaxError, OverflowError, tokenize.TokenError)
+_SAMPLE_VALUES = 1 << 15
+_EXACT_INTEGERS = 2.0**53
 
 
-def map_npy(path: Path) -> NDArray[Any]:
-    """The file as `[sequences, T, columns]`, without reading it."""
-    array = open_npy(path)
-    return array[None, :, None] if array.ndim == 1 else array.reshape(-1, *array.shape[-2:])
+class ArraySource(Source):
+    """`[T]` or `[..., T, columns]`. A map is made anew for each block, so its pages are let go."""
 
+    def __init__(self, reopen: Reopen, name: str, framing: Framing, finds_outliers: bool) -> None:
+        array = reopen()
+        check_real(array, name)
+        self.reopen, self.framing, self.notes = reopen, framing, []
+        self.dtype = np.dtype(np.float32 if np.can_cast(array.dtype, np.float32) else np.float64)
+        # Long integers come back as float32, unless they have an offset that it could not hold.
+        is_long = self.dtype == np.float64 and (array.dtype.kind == "f" or bool(framing.offsets))
+        description = Description(Kind.ARRAY, array.shape, 8 if is_long else 4)
+        if framing.columns is not None:
+            positions = column_positions(framing.columns, None, description.width)
+            description = description.coding(positions)
+        if description.kept_columns:
+            own = array.dtype if array.itemsize <= 8 else self.dtype
+            description = replace(description, dtype=own.name)
+            self.notes.append(
+                f"with {len(description.kept_columns)} other column(s) stored as they are"
+            )
+        self.description = description
+        if finds_outliers:
+            self._find_fill_values(array)
 
-def open_npy(path: Path) -> NDArray[Any]:
-    """The file in its own shape, which is not empty, without reading it."""
-    try:
-        array = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError, SyntaxError, OverflowError, tokenize.TokenError) as error:
-        raise InputError(f"{path} is damaged or not a .npy array of numbers: {error}") from None
-    if array.ndim == 0:
-        raise InputError(f"{path} must be [T] or [..., T, dim], but holds a single number")
-    if array.size == 0:
-        raise InputError(f"{path} is empty: its shape is {array.shape}")
-    return array
+    def blocks(self, tiling: Tiling) -> Iterator[Block]:
+        description, first, done = self.description, 0, 0
+        leading, length = description.shape[:-2] or (1,), description.length
+        for tile in tiling.tiles(description.sequences, length):
+            whole = self.reopen().reshape(*leading, length, description.width)
+            rows = slice(tile.first_row, tile.first_row + tile.rows)
+            places: Any = np.unravel_index(first + np.arange(tile.sequences), leading)
+            raw = whole[..., rows, :][places] if len(description.shape) > 2 else whole[:, rows]
+            first += tile.sequences if rows.stop == length else 0
+            done += tile.sequences * tile.rows
+            block = self.block(raw)
+            yield replace(block, share_done=done / (description.sequences * length))
+
+    def block(self, raw: NDArray[Any]) -> Block:
+        """Any `[..., width]` rows of the array."""
+        description, gaps, kept = self.description, None, None
+        if description.dtype:
+            kept = np.moveaxis(raw[..., description.kept_columns], -1, 0)
+            kept = kept.astype(description.dtype).ravel()
+        coded = raw[..., description.order] if description.order else raw
+        values = np.array(coded, self.dtype, order="C")  # a copy, since the file may change
+        if (is_gap := find_gaps(values, self.framing)).any():
+            gaps = np.asarray(coded[is_gap], description.output_dtype)
+            values[is_gap] = np.nan
+        return Block(values, gaps, kept)
+
+    def _find_fill_values(self, array: NDArray[Any]) -> None:
+        """A value that recurs far outside all the others is taken for one."""
+        places = np.random.default_rng(0).permutation(min(array.size, _SAMPLE_VALUES))
+        places = np.sort(places * array.size // len(places))
+        places += np.random.default_rng(0).integers(array.size // len(places), size=len(places))
+        sample = array[np.unravel_index(places, array.shape)].astype(self.dtype)
+        sample = sample[np.isin(places % self.description.width, self.description.coded_columns)]
+        sample = sample[~find_gaps(sample, Framing(missing=self.framing.missing)), None]
+        far, counts = np.unique(sample[outside(sample, usual_bounds(sample))], return_counts=True)
+        if found := far[counts > 1].tolist():
+            self.framing = replace(self.framing, missing=[*(self.framing.missing or []), *found])
+            self.notes.append(outlier_note(found[0]))
 
 
 @dataclass(frozen=True)
 class MappedVectors:
-    """A `.npy` file indexed as `[sequences, T, dim]`, where a vector is `group` of its rows."""
+    """An array on disk, indexed as `[sequences, T, dim]`; a vector is `group` of its rows."""
 
-    path: Path
-    version: int  # the modification time, so that a rewritten file is mapped again
+    source: ArraySource
     shape: tuple[int, int, int]
     group: int
-    columns: list[int] | None
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """Of the vectors."""
+        return self.source.dtype
 
     def __getitem__(self, index: tuple[NDArray[np.int64], NDArray[np.int64]]) -> NDArray[Any]:
+        description, array = self.source.description, _recent_maps(self.source.reopen)
         sequence, time = (part[..., None] for part in index)
-        rows = _recent_maps(self.path, self.version)[
-            sequence, time * self.group + np.arange(self.group)
-        ]
-        rows = rows if self.columns is None else rows[..., self.columns]
-        return rows.reshape(*index[0].shape, self.shape[2])
+        leading = description.shape[:-2] or (1,)
+        places = *np.unravel_index(sequence, leading), time * self.group + np.arange(self.group)
+        if isinstance(self.source.reopen, NpyFile):
+            self.source.reopen.check()
+        rows = array.reshape(*leading, description.length, description.width)[places]
+        return self.source.block(rows).values.reshape(*index[0].shape, self.shape[2])
 
 
 @functools.lru_cache(maxsize=128)  # each map holds a file descriptor
-def _recent_maps(path: Path, _version: int) -> NDArray[Any]:
-    return map_npy(path)
+def _recent_maps(reopen: Reopen) -> NDArray[Any]:
+    return reopen()
+
+
+class NpyFile(FileVersion):
+    """Calling it maps the file, unless that has changed: reading a cut map would crash."""
+
+    def __call__(self) -> NDArray[Any]:
+        self.check()
+        try:
+            array = np.lib.format.open_memmap(self.path, mode="r")
+        except NPY_ERRORS as error:
+            raise InputError(
+                f"{self.path} is damaged or not a .npy array of numbers: {error}"
+            ) from None
+        return check_filled(array, str(self.path))
+
+
+def check_filled(array: NDArray[Any], name: str) -> NDArray[Any]:
+    """Return `array` if it has an axis of time, and any values."""
+    if array.ndim == 0:
+        raise InputError(f"{name} must be [T] or [..., T, dim], but holds a single number")
+    if array.size == 0:
+        raise InputError(f"{name} is empty: its shape is {array.shape}")
+    return array
+
+
+def to_rows(block: Block, description: Description) -> NDArray[Any]:
+    """A block as `[rows, width]` numbers, with its gaps as they were, and its kept columns."""
+    values, dtype = block.values.reshape(-1, block.values.shape[-1]), description.output_dtype
+    if block.gaps is not None and len(block.gaps):
+        is_gap = np.isnan(values)
+        values = np.where(is_gap, 0, values).astype(dtype)
+        values[is_gap] = _as_numbers(block.gaps, description)
+    if not description.order:
+        return values.astype(dtype, copy=False)
+    rows = np.empty((len(values), description.width), dtype)
+    rows[:, description.order] = values
+    if description.kept_columns and len(rows):
+        kept = _as_numbers(block.kept, description)
+        if description.kind == Kind.TABLE:
+            _refuse_text(block.kept, kept)
+        rows[:, description.kept_columns] = kept.reshape(-1, len(rows)).T
+    return rows
+
+
+def write_npy(
+    file: IO[bytes], description: Description, shape: tuple[int, ...], blocks: Iterator[Block]
+) -> None:
+    """Write blocks that come in the order of a C array of `shape`."""
+    shape = shape[:1] if description.kind == Kind.AUDIO and description.width == 1 else shape
+    fields = {"descr": description.output_dtype.str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, fields)
+    for block in blocks:
+        file.write(np.ascontiguousarray(to_rows(block, description)).tobytes())
+
+
+def _as_numbers(cells: Any, description: Description) -> NDArray[Any]:
+    if isinstance(cells, np.ndarray):
+        return cells
+    return Marks(description.style.decimal if description.style else ".").numbers(cells)
+
+
+def _refuse_text(cells: Any, numbers: NDArray[np.float64]) -> None:
+    for cell in cells.filter(~(np.abs(numbers) < _EXACT_INTEGERS)).drop_null().unique().to_pylist():
+        if is_word(cell) or (cell.strip().isdigit() and float(cell) != int(cell)):
+            raise InputError(
+                f"it has a column of text or of long integers, with cells such as {cell[:40]!r}, "
+                "so write it as .csv"
+            )

@@ -1,24 +1,34 @@
-"""Audio files, a block at a time."""
+"""Reading audio files, a block at a time, as samples or as log-mel features."""
 
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import soundfile
+import torch
 from numpy.typing import NDArray
 
-from nnvq_torch.data.blocks import Blocks, resampled
+from nnvq_torch.data import mel
+from nnvq_torch.data.blocks import Blocks, regrouped, resampled
+from nnvq_torch.data.framing import MAX_RATE, MIN_RATE, Framing
 from nnvq_torch.data.sequences import check_values
+from nnvq_torch.data.source import Block, Description, Kind, Source, Tiling
 from nnvq_torch.errors import InputError, check_int
+from nnvq_torch.metrics import RunningError
 
 SUFFIXES = frozenset(
     ".aif .aifc .aiff .au .avr .caf .flac .htk .ircam .mp2 .mp3 .nist .oga .ogg .opus .paf .pvf "
     ".rf64 .sds .snd .sph .svx .voc .w64 .wav .wave .wavex .wve .xi".split()
 )
+_AAC_SUFFIXES = (".aac", ".m4a", ".m4b", ".mp4", ".mov", ".3gp")
 _BLOCK_VALUES = 1 << 18
+_FEATURE_FRAMES = 1 << 13  # made at once
+_UNKNOWN_LENGTH = 1 << 62
+_CANCELLED = 0.25  # of its power, at most, is left in a mix whose channels cancel each other
 _UNKNOWN_SIZE = 0x7F000000  # programs that write to a pipe claim about this much, or more
 _MP3_START = 1 << 22  # tags with pictures may come first
 _MP3_SLACK = 2304  # two frames' samples, and more than a frame's bytes
@@ -31,9 +41,10 @@ class Recording:
     def __init__(self, path: Path, file: soundfile.SoundFile) -> None:
         _check_complete(path, file.extra_info)
         self._path, self._file, self.samples_read = path, file, 0
-        self.rate = check_int(f"the sample rate of {path}", file.samplerate, 1000, 768_000)
+        self.rate = check_int(f"the sample rate of {path}", file.samplerate, MIN_RATE, MAX_RATE)
         self.channels: int = file.channels
         self.sample_bytes = _SAMPLE_BYTES.get(file.subtype, 2)
+        self._signs = np.ones(self.channels, np.float32)
 
     @property
     def share_read(self) -> float:
@@ -43,6 +54,9 @@ class Recording:
     def changes(self, rate: int, mono: bool) -> list[str]:
         """What `blocks` does to the recording."""
         changes = {"mixed down to mono": mono and self.channels > 1}
+        changes["with an inverted channel, which was turned over for the mix"] = (
+            min(self._signs) < 0
+        )
         changes[f"resampled to {rate} Hz"] = rate != self.rate
         return [change for change, made in changes.items() if made]
 
@@ -51,13 +65,27 @@ class Recording:
         return resampled(self._own_blocks(mono), self.rate, rate)
 
     def _own_blocks(self, mono: bool) -> Blocks:
-        mix = np.full((self.channels, 1), 1 / self.channels, np.float32)
         while len(block := self._file.read(_BLOCK_VALUES // self.channels, "float32", True)):
             check_values(block, str(self._path), first=self.samples_read)
             self.samples_read += len(block)
-            yield block @ mix if mono and self.channels > 1 else block
+            yield self._mixed(block) if mono and self.channels > 1 else block
         if self._file.format == "MP3":
             self._check_mp3_ended()
+        elif (
+            self._file.format == "FLAC" and self.samples_read < self._file.frames < _UNKNOWN_LENGTH
+        ):
+            raise InputError(f"{self._path} is damaged: it ends too soon")
+
+    def _mixed(self, block: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The mean of the channels, with any turned over that would cancel the loudest one."""
+        centred = (block - block.mean(0)).astype(np.float64)
+        products = centred.T @ centred
+        loudest = products.diagonal().argmax()
+        signs = np.where(products[loudest] < 0, -1, 1).astype(np.float32)
+        signs *= signs[0]
+        if self._signs @ products @ self._signs < _CANCELLED * (signs @ products @ signs):
+            self._signs = signs
+        return block @ (self._signs / self.channels)[:, None]
 
     def _check_mp3_ended(self) -> None:
         """Without a Xing or Info frame, libsndfile guesses the length, and stops at its guess."""
@@ -74,25 +102,97 @@ class Recording:
             )
 
 
+class AudioSource(Source):
+    """A recording's samples at the rate of `framing`. Each channel is a sequence."""
+
+    def __init__(self, recording: Recording, framing: Framing, mono: bool) -> None:
+        rate = framing.sample_rate or recording.rate
+        shape = 0, 1 if mono else recording.channels
+        self.description = Description(
+            Kind.AUDIO, shape, recording.sample_bytes, recording.rate, rate
+        )
+        self.framing, self.notes = replace(framing, sample_rate=rate), []
+        self._recording, self._mono = recording, mono
+
+    def blocks(self, tiling: Tiling) -> Iterator[Block]:
+        recording, rate = self._recording, self.description.coded_rate
+        for block in regrouped(recording.blocks(rate, self._mono), tiling.rows, tiling.overlap):
+            yield Block(block.T[..., None], share_done=recording.share_read)
+        self._set_length(recording.samples_read)
+        self.notes += recording.changes(rate, self._mono)
+
+
+class FeatureSource(Source):
+    """A recording's log-mel frames."""
+
+    def __init__(self, recording: Recording, framing: Framing) -> None:
+        self._recording, self._rate = recording, framing.sample_rate or recording.rate
+        self.description = Description(Kind.FEATURES, (0, framing.bands))
+        self.framing, self.notes = replace(framing, sample_rate=self._rate), []
+
+    def blocks(self, tiling: Tiling) -> Iterator[Block]:
+        recording, rate, bands = self._recording, self._rate, self.framing.bands
+        window, hop = mel.window_and_hop(rate)
+        spans = regrouped(recording.blocks(rate, True), _FEATURE_FRAMES * hop, window - hop)
+        frames = (mel.log_mel(torch.from_numpy(span[:, 0]), rate, bands).numpy() for span in spans)
+        length = 0
+        for block in regrouped(frames, tiling.rows):
+            length += len(block)
+            yield Block(block[None], share_done=recording.share_read)
+        self._set_length(length)
+        self.notes += recording.changes(rate, True)
+
+
+class _ForwardFile(soundfile.SoundFile):
+    def seekable(self) -> bool:
+        """Otherwise soundfile seeks after each read, which makes MP3 click and some FLAC fail."""
+        return False
+
+
 @contextmanager
 def open_audio(path: Path) -> Iterator[Recording]:
     """The file, with libsndfile's errors turned into `InputError`."""
     try:
         with (
             path.open("rb", buffering=0) as raw,
-            soundfile.SoundFile(raw.fileno(), closefd=False) as file,
+            _ForwardFile(raw.fileno(), closefd=False) as file,
         ):
             yield Recording(path, file)
     except soundfile.LibsndfileError as error:
+        with path.open("rb") as raw:
+            is_aac = raw.read(8)[4:] == b"ftyp" or path.suffix.lower() in _AAC_SUFFIXES
+        if is_aac:
+            raise InputError(
+                f"{path} is AAC or MP4, which cannot be read: convert it to WAV or FLAC first, "
+                "as with `ffmpeg -i IN OUT.wav`"
+            ) from None
+        if path.suffix.lower() not in SUFFIXES:
+            raise InputError(
+                f"{path} is not a .npy, .npz, .safetensors, .csv, .tsv, .parquet or audio file; "
+                "give a table in any other text file the suffix .txt"
+            ) from None
         raise InputError(f"{path} is damaged or not audio: {error.error_string}") from None
 
 
-def read_audio(path: Path, rate: int | None) -> tuple[NDArray[np.float32], int, list[str]]:
-    """Mono samples at `rate` (None: the file's own), that rate, and what was done to get them."""
+def compare_audio(path: Path, copy: Blocks, error: RunningError) -> int:
+    """Add to `error` the file's samples, and a copy that may be mono. Returns its channels."""
     with open_audio(path) as recording:
-        rate = rate or recording.rate
-        samples = np.concatenate([np.zeros((0, 1), np.float32), *recording.blocks(rate, True)])
-        return samples[:, 0], rate, recording.changes(rate, True)
+        rows = _BLOCK_VALUES // recording.channels
+        originals = regrouped(recording.blocks(recording.rate, mono=False), rows)
+        for x, x_hat in zip(originals, regrouped(copy, rows), strict=False):
+            error.add(torch.from_numpy(x), torch.from_numpy(x_hat[: len(x)]).expand(x.shape))
+        return recording.channels
+
+
+def conversion_loss(path: Path, rate: int) -> RunningError:
+    """What mixing the file down to mono at `rate` loses, before any coding."""
+    error = RunningError()
+    with open_audio(path) as recording:
+        if recording.changes(rate, mono=True):
+            compare_audio(
+                path, resampled(recording.blocks(rate, True), rate, recording.rate), error
+            )
+    return error
 
 
 def _check_complete(path: Path, log: str) -> None:

@@ -28,6 +28,11 @@ def regrouped(blocks: Iterable[NDArray[Any]], rows: int, overlap: int = 0) -> Bl
         yield np.concatenate(held)
 
 
+def ceil_div(dividend: int, divisor: int) -> int:
+    """The quotient, rounded up."""
+    return -(-dividend // divisor)
+
+
 def trimmed(blocks: Iterable[NDArray[Any]], start: int, stop: int) -> Blocks:
     """The rows from `start` to `stop`. The whole stream is read, so that its checks all run."""
     for block in blocks:
@@ -39,8 +44,8 @@ def trimmed(blocks: Iterable[NDArray[Any]], start: int, stop: int) -> Blocks:
 def resampling_margin(rate: int, new_rate: int) -> tuple[int, int]:
     """How many input samples lie between common sample times, and how far an output reaches."""
     period = rate // math.gcd(rate, new_rate)
-    reach = 0 if rate == new_rate else _FILTER_REACH * -(-rate // new_rate) + 1
-    return period, -(-reach // period) * period
+    reach = 0 if rate == new_rate else _FILTER_REACH * ceil_div(rate, new_rate) + 1
+    return period, ceil_div(reach, period) * period
 
 
 def resampled(blocks: Iterable[NDArray[Any]], rate: int, new_rate: int) -> Blocks:

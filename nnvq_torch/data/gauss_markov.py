@@ -13,7 +13,21 @@ from nnvq_torch.seeding import generator
 
 
 def gauss_markov(vectors: int, dim: int = 4, *, a: float = 0.9, seed: int = 0) -> Tensor:
-    """`[vectors, dim]` consecutive samples of x' = a x + unit Gaussian noise, stationary."""
+    """Consecutive samples of the stationary source x' = a x + unit Gaussian noise.
+
+    Args:
+        vectors: How many vectors to draw.
+        dim: Consecutive samples in each vector.
+        a: The correlation of neighbouring samples.
+        seed: The same seed gives the same samples.
+
+    Returns:
+        `[vectors, dim]`, on the default device.
+
+    Example:
+        >>> gauss_markov(1000, dim=4).shape
+        torch.Size([1000, 4])
+    """
     samples = check_int("vectors", vectors) * check_int("dim", dim)
     a = check_float("a", a, -0.9999, 0.9999)
     source = generator(check_int("seed", seed, 0))

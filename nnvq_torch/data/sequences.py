@@ -210,12 +210,15 @@ def design_size(codewords: int, dim: int) -> int:
     return min(max(_DESIGN_VECTORS, 256 * codewords), _DESIGN_ELEMENTS // dim)
 
 
-def check_values(
-    array: NDArray[Any], name: str, columns: list[int] | None = None, first: int = 0
-) -> None:
-    """Refuse anything but finite real numbers, naming a bad one. Rows count from `first`."""
+def check_real(array: NDArray[Any], name: str) -> None:
+    """Refuse an array of anything but real numbers."""
     if array.dtype.kind not in "biuf":
         raise InputError(f"{name} must hold real numbers, got dtype {array.dtype}")
+
+
+def check_values(array: NDArray[Any], name: str, first: int = 0) -> None:
+    """Refuse anything but finite real numbers, naming a bad one. Rows count from `first`."""
+    check_real(array, name)
     if array.dtype.kind != "f" or array.size == 0:
         return
     if array.ndim > 2 and len(array) == 1:
@@ -223,7 +226,7 @@ def check_values(
     limit = min(MAX_MAGNITUDE, float(np.finfo(array.dtype).max))
     step = max(1, _BLOCK_ELEMENTS * len(array) // array.size)
     for start in range(0, len(array), step):
-        block = array[start : start + step][..., columns or slice(None)]
+        block = array[start : start + step]
         if not -limit <= block.min() <= block.max() <= limit:
             index = np.argwhere(~(np.abs(block) <= limit))[0]
             value = block[tuple(index)]

@@ -84,6 +84,11 @@ class Cursor:
         aligned = words[starts >> 3] << (starts & 7).astype(np.uint64)
         return (aligned >> (64 - widths).astype(np.uint64)).astype(np.int64)
 
+    def flags(self, count: int) -> NDArray[np.bool_]:
+        """`count` single bits."""
+        content = np.frombuffer(self.take(byte_count(count)), np.uint8)
+        return np.unpackbits(content, count=count).view(bool)
+
     def finish(self) -> None:
         """Raise if any bytes are left."""
         if len(self):

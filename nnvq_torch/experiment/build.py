@@ -1,42 +1,29 @@
 """From a config to a device, data and a model."""
 
 import inspect
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnvq_torch.data.dataset import Reader
+from nnvq_torch.data.dataset import Dataset, Reader, transposing_hint
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.gauss_markov import gauss_markov
+from nnvq_torch.data.scaling import training_vectors, with_scales
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import InputError
 from nnvq_torch.experiment.config import Config, Model
-from nnvq_torch.model_file import Saved
-from nnvq_torch.quantizers.codebook import CodebookVQ
-from nnvq_torch.quantizers.genetic_tree import BinaryTreeVQ, GeneticTreeVQ
-from nnvq_torch.quantizers.nnvq import NNVQ
-from nnvq_torch.quantizers.predictive import PredictiveNNVQ
-from nnvq_torch.speech.base import SpeechModel
-from nnvq_torch.speech.codec import SpeechCodec
-from nnvq_torch.speech.paper import PaperCelp
+from nnvq_torch.model_file import CLASSES, Saved
 
-_CLASSES: dict[str, type[Saved]] = {
-    "predictive": PredictiveNNVQ,
-    "nnvq": NNVQ,
-    "codebook": CodebookVQ,
-    "genetic_tree": GeneticTreeVQ,
-    "binary_tree": BinaryTreeVQ,
-    "speech": SpeechCodec,
-    "celp": PaperCelp,
-}
+_MIN_TRANSPOSED_WIDTH = 64
 _DEFAULT_CODEBOOK_SIZE = 256
 
 
 class Corpus(NamedTuple):
     """A run's data. Training never sees `test`."""
 
-    train: Sequences
-    test: Sequences
+    train: Sequences  # in the model's units, without gaps
+    test: Dataset
     framing: Framing
     notes: list[str]
 
@@ -44,34 +31,51 @@ class Corpus(NamedTuple):
 def load_corpus(config: Config) -> Corpus:
     """Read or generate the training and test data. The same config gives the same split."""
     data, reader = config.data, Reader(_framing(config))
-    if data.train is not None and data.test is None:
-        train, test = _split(config, reader.read(data.train, config.model.dim))
-        return Corpus(train, test, reader.framing, reader.notes())
     if data.train is None:
         train = _generate(config, test=False)
     else:
         train = reader.read(data.train, config.model.dim, skip=data.test)
-    if config.model.dim not in (None, train.dim):
-        raise InputError(f"model.dim is {config.model.dim}, but the data has dimension {train.dim}")
-    test = load_test_data(config, reader, train.dim)
-    notes = reader.notes()
+    dim = train.sequences.dim
+    if config.model.dim not in (None, dim):
+        raise InputError(f"model.dim is {config.model.dim}, but the data has dimension {dim}")
+    if config.model.dim is None:
+        _refuse_transposed(train)
+    if data.train is not None and data.test is None:
+        train, test = _split(config, train)
+    else:
+        test = load_test_data(config, reader, dim)
+    framing, notes = reader.framing, reader.notes()
     if data.train and data.test and data.train.samefile(data.test):
         notes.append("data.test is data.train, so the figures will flatter the model")
-    return Corpus(train, test, reader.framing, notes)
+    if CLASSES[config.model.class_name].framing == Framing():  # a speech model sets its own level
+        framing = replace(framing, scale=framing.scale or ("column" if train.has_tables else None))
+        framing = with_scales(framing, train.sequences, train.is_float64)
+    return Corpus(training_vectors(train.sequences, framing, train.has_gaps), test, framing, notes)
 
 
 def _framing(config: Config) -> Framing:
-    framing = config.data.framing
-    if not issubclass(_CLASSES[config.model.type], SpeechModel):
-        return framing
-    if framing not in (Framing(), SpeechModel.framing):
+    chosen, fixed = Framing.of(config.data), CLASSES[config.model.class_name].framing
+    if fixed == Framing():
+        return chosen
+    if chosen not in (Framing(), fixed):
         raise InputError(
             "a speech model reads audio in its own way: leave out data.group to data.bands"
         )
-    return SpeechModel.framing
+    return fixed
 
 
-def load_test_data(config: Config, reader: Reader, dim: int) -> Sequences:
+def _refuse_transposed(data: Dataset) -> None:
+    """A model of such vectors would be larger than its data, and only learn them by heart."""
+    shape, dim = data.array_shape or (), data.sequences.dim
+    is_wide = dim >= _MIN_TRANSPOSED_WIDTH and data.sequences.total < dim
+    if is_wide and (hint := transposing_hint(shape)):
+        raise InputError(
+            f"data.train has only {data.sequences.total} vectors, of dimension {dim}{hint}; "
+            f"or set model.dim={dim} if that is meant"
+        )
+
+
+def load_test_data(config: Config, reader: Reader, dim: int) -> Dataset:
     """The test data of `load_corpus`, reading no more than it needs."""
     data = config.data
     if data.test is not None:
@@ -81,25 +85,27 @@ def load_test_data(config: Config, reader: Reader, dim: int) -> Sequences:
     return _split(config, reader.read(data.train, dim))[1]
 
 
-def _generate(config: Config, test: bool) -> Sequences:
+def _generate(config: Config, test: bool) -> Dataset:
     source = config.data.source
     assert source is not None
     count = source.test_vectors if test else source.train_vectors
     vectors = gauss_markov(count, source.dim, a=source.a, seed=2 * config.seed + test)
-    return Sequences.of(vectors, source.dim)
+    return Dataset(Sequences.of(vectors, source.dim))
 
 
-def _split(config: Config, data: Sequences) -> tuple[Sequences, Sequences]:
+def _split(config: Config, data: Dataset) -> tuple[Dataset, Dataset]:
     train, test = data.split(config.data.test_share, np.random.default_rng(config.seed))
-    if test.total < 2:
-        raise InputError(f"data.train has {data.total} vectors, too few to hold out a test set")
+    if test.sequences.total < 2:
+        raise InputError(
+            f"data.train has {data.sequences.total} vectors, too few to hold out a test set"
+        )
     return train, test
 
 
 def build_model(settings: Model, dim: int) -> Saved:
     """An untrained model for vectors of `dim`."""
-    cls = _CLASSES[settings.type]
-    arguments: dict[str, Any] = settings.model_dump(exclude_none=True, exclude={"type"})
+    cls = CLASSES[settings.class_name]
+    arguments: dict[str, Any] = settings.model_dump(exclude_none=True, exclude={"type", "dim"})
     accepted = inspect.signature(cls).parameters.keys()
     if "dim" in accepted:
         arguments["dim"] = dim
@@ -107,10 +113,6 @@ def build_model(settings: Model, dim: int) -> Saved:
         raise InputError(f"a speech model trains on audio, but the data has dimension {dim}")
     if "codebook_size" in accepted:
         arguments.setdefault("codebook_size", _DEFAULT_CODEBOOK_SIZE)
-    for name in arguments.keys() - accepted:
-        raise InputError(
-            f"model.{name} does not apply to model.type={settings.type}: set model.{name}=null"
-        )
     try:
         return cls(**arguments)
     except InputError as error:

@@ -29,7 +29,11 @@ _PICTURES = 4  # in each run
 
 
 class ProgressBar:
-    """Shows the steps done and the latest SNR on standard error."""
+    """A callback for `fit` that shows the steps done and the latest SNR on standard error.
+
+    Args:
+        description: The text before the bar.
+    """
 
     def __init__(self, description: str = "training") -> None:
         self._description = description
@@ -58,9 +62,12 @@ class ProgressBar:
 
 
 class TensorBoard:
-    """Writes the metrics to `log_dir`; with `model` and a `sample`, `[T, dim]`, pictures too.
+    """A callback for `fit` that writes its metrics as TensorBoard events. `close` it afterwards.
 
-    For a speech model, `sample` is `[samples]`, and it can be heard as well.
+    Args:
+        log_dir: The folder for the event file.
+        model: The model being fitted; with `sample`, pictures are drawn too.
+        sample: `[T, dim]`. For a speech model it is `[samples]`, and can be heard as well.
     """
 
     def __init__(
@@ -93,7 +100,9 @@ class TensorBoard:
         from torch.utils.tensorboard.summary import hparams
 
         settings = {
-            name: value if isinstance(value, int | float) else str(value)
+            name: value
+            if isinstance(value, int | float)
+            else str(value).encode(errors="replace").decode()
             for name, value in hyperparameters.items()
         }
         results = {f"test/{name}": value for name, value in results.items()}

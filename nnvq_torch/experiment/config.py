@@ -1,22 +1,24 @@
 """Typed configs, from YAML with `key=value` overrides. Nothing here imports torch."""
 
 import difflib
-import re
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import pydantic
 import yaml
 from pydantic import BeforeValidator, Field
 
-from nnvq_torch.data.framing import Framing
+from nnvq_torch.data.framing import FILE_OPTIONS, ReadOptions
 from nnvq_torch.errors import InputError
+from nnvq_torch.experiment.yaml_values import parse_yaml
 from nnvq_torch.quantizers.settings import FitSettings
 
 _PACKAGE = Path(__file__).parents[1]
 _MAX_CONFIG_BYTES = 1 << 20
 _MAX_SOURCE_SAMPLES = 1 << 28
+_LITERAL_KEYS = ("out", "data.train", "data.test", "data.decimal", "data.separator", "data.array")
+_LIST_KEYS = ("data.columns", "data.header", "data.missing")  # one item needs no brackets
 
 
 def _to_path(value: Any) -> Path:
@@ -25,16 +27,19 @@ def _to_path(value: Any) -> Path:
     return Path(str(value)).expanduser().absolute()
 
 
-def _model_name(value: Any) -> Any:
-    names = {"codebookvq": "codebook", "lbg": "codebook", "predictivennvq": "predictive"}
-    names |= {"genetictreevq": "genetic_tree", "binarytreevq": "binary_tree"}
-    names |= {"speechcodec": "speech", "papercelp": "celp"}
-    return names.get(value.lower(), value.lower()) if isinstance(value, str) else value
+def _with_type(section: Any) -> Any:
+    """The `model` section with its type, which may be left out, or given as the class's name."""
+    if not isinstance(section, dict):
+        return section
+    names = {cls.class_name.lower(): cls.model_fields["type"].default for cls in _MODEL_SECTIONS}
+    name = str(section.get("type", "predictive")).lower()
+    return section | {"type": (names | {"lbg": "codebook"}).get(name, name)}
 
 
 Location = Annotated[Path, BeforeValidator(_to_path)]
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Weight = Annotated[float, Field(ge=0)]
 
 
 class _Section(pydantic.BaseModel):
@@ -58,7 +63,7 @@ class GaussMarkov(_Section):
 
 
 @dataclass(frozen=True)
-class Data(Framing):
+class Data(ReadOptions):
     """Where the vectors come from. The source is used only if `train` names no files."""
 
     train: Location | None = None
@@ -68,47 +73,94 @@ class Data(Framing):
     segment: Count = 4096  # evaluation starts a fresh stream after this many vectors
 
     @property
-    def framing(self) -> Framing:
-        """The part of this section that a model keeps."""
-        return Framing(**{field.name: getattr(self, field.name) for field in fields(Framing)})
-
-    @property
     def source(self) -> GaussMarkov | None:
         """The synthetic source, if it is what the run trains on."""
         return self.gauss_markov if self.train is None else None
 
 
-class Model(_Section):
-    """The class and its constructor's arguments. None leaves the constructor's default."""
+class _Model(_Section):
+    """A class and its constructor's arguments. None leaves the constructor's default."""
 
-    type: Annotated[
-        Literal["predictive", "nnvq", "codebook", "genetic_tree", "binary_tree", "speech", "celp"],
-        BeforeValidator(_model_name),
-    ] = "predictive"
-    codebook_size: Count | None = None
-    dim: Count | None = None
-    stages: Count | None = None
-    hidden: Count | None = None
+    class_name: ClassVar[str]
+    dim: Count | None = None  # comes from the data, and is only checked
+
+
+class _Quantizer(_Model):
     beam: Count | None = None
+    commitment: Weight | None = None
+    rate_penalty: Weight | None = None
+
+
+class _Codebook(_Quantizer):
+    class_name = "CodebookVQ"
+    type: Literal["codebook"] = "codebook"
+    codebook_size: Count | None = None
+    stages: Count | None = None
+    stage_dropout: Share | None = None
+
+
+class _Neural(_Quantizer):
+    codebook_size: Count | None = None
+    hidden: Count | None = None
     lookahead: Annotated[int, Field(ge=0)] | None = None
+
+
+class _Predictive(_Neural):
+    class_name = "PredictiveNNVQ"
+    type: Literal["predictive"] = "predictive"
+    stages: Count | None = None
+    stage_dropout: Share | None = None
+
+
+class _NNVQ(_Neural):
+    class_name = "NNVQ"
+    type: Literal["nnvq"] = "nnvq"
     recurrent: bool | None = None
     learn_codebook: bool | None = None
     use_encoder: bool | None = None
+
+
+class _Tree(_Quantizer):
     max_leaves: Count | None = None
-    max_distortion: Annotated[float, Field(ge=0)] | None = None
-    prune: bool | None = None
+    max_distortion: Weight | None = None
+
+
+class _GeneticTree(_Tree):
+    class_name = "GeneticTreeVQ"
+    type: Literal["genetic_tree"] = "genetic_tree"
     fitness: Literal["distortion", "paper", "none"] | None = None
-    weight: Annotated[float, Field(ge=0)] | None = None
+    weight: Weight | None = None
+
+
+class _BinaryTree(_Tree):
+    class_name = "BinaryTreeVQ"
+    type: Literal["binary_tree"] = "binary_tree"
+    prune: bool | None = None
+
+
+class _Speech(_Model):
+    class_name = "SpeechCodec"
+    type: Literal["speech"] = "speech"
     bit_rate: Count | None = None
     envelope_stages: Count | None = None
     stage_choices: list[int] | None = None
     tap_bits: Count | None = None
     gain_bits: Count | None = None
     weighting: Share | None = None
+    hidden: Count | None = None
+    beam: Count | None = None
+
+
+class _Celp(_Model):
+    class_name = "PaperCelp"
+    type: Literal["celp"] = "celp"
+    codebook_size: Count | None = None
     excitation: Literal["gaussian", "trained", "nnvq"] | None = None
-    stage_dropout: Share | None = None
-    commitment: Annotated[float, Field(ge=0)] | None = None
-    rate_penalty: Annotated[float, Field(ge=0)] | None = None
+    weighting: Share | None = None
+
+
+Model = _Predictive | _NNVQ | _Codebook | _GeneticTree | _BinaryTree | _Speech | _Celp
+_MODEL_SECTIONS = get_args(Model)
 
 
 class Config(_Section):
@@ -119,17 +171,19 @@ class Config(_Section):
     device: str = "auto"
     overwrite: bool = False
     data: Data = Data()
-    model: Model = Model()
+    model: Annotated[Model, Field(discriminator="type"), BeforeValidator(_with_type)] = (
+        _Predictive()
+    )
     train: FitSettings = FitSettings()
 
     def as_yaml(self) -> str:
         """A file that `load_config` reads back as this config, but with `overwrite` off."""
-        settings = self.model_dump(mode="json", exclude_none=True, exclude={"overwrite"})
+        settings = _plain(self.model_dump(exclude_none=True, exclude={"overwrite"}))
         return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
     def flat(self) -> dict[str, Any]:
         """Every setting under its dotted key."""
-        return _flatten(self.model_dump(mode="json"))
+        return _flatten(_plain(self.model_dump()))
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -144,40 +198,45 @@ def load_config(name: str | Path, overrides: list[str] | None = None) -> Config:
     path = _find(str(name))
     if path.stat().st_size > _MAX_CONFIG_BYTES:
         raise InputError(f"{path} is not a config: it is over {_MAX_CONFIG_BYTES} bytes")
-    document = _parse_yaml(path.read_bytes(), str(path))
+    document = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(document, dict):
         found = "it is empty" if document is None else "it must hold `key: value` lines"
         raise InputError(f"{path} is not a config: {found}")
     settings: dict[str, Any] = {"out": f"runs/{path.stem}"}
     for key, value in [*_flatten(document).items(), *map(_parse_override, overrides or [])]:
         _assign(settings, key.strip().lower(), value)
-    try:
-        config = Config.model_validate(settings)
-    except pydantic.ValidationError as error:
-        raise InputError(_explain(error.errors()[0])) from None
+    config = _validated(settings)
     if config.data.train is None and config.data.gauss_markov is None:
         raise InputError("data.train is not set: add data.train=FILE_OR_FOLDER")
     return config
 
 
-class _Loader(yaml.SafeLoader):
-    """Safe YAML that reads 1e-3 as a number and refuses a repeated key."""
+def file_options(overrides: list[str]) -> dict[str, Any]:
+    """Arguments such as `data.first_line=3`, which say how to read the files of one command."""
+    settings: dict[str, Any] = {}
+    names = []
+    for key, value in map(_parse_override, overrides):
+        names.append(key.strip().lower().removeprefix("data."))
+        if names[-1] not in FILE_OPTIONS:
+            keys = ", ".join(f"data.{name}" for name in FILE_OPTIONS)
+            raise InputError(f"the keys for reading a file are {keys}, not {key}")
+        _assign(settings, f"data.{names[-1]}", value)
+    data = _validated(settings | {"out": "."}).data
+    return {name: getattr(data, name) for name in names}
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [str(key.value) for key, _ in node.value]
-        if len(set(keys)) < len(keys):
-            raise yaml.YAMLError(f"the key {max(keys, key=keys.count)!r} is given twice")
-        return super().construct_mapping(node, deep)
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        if self.check_event(yaml.AliasEvent):  # nested aliases can expand without bound
-            raise yaml.YAMLError("aliases (*name) are not supported")
-        return super().compose_node(parent, index)
+def _validated(settings: dict[str, Any]) -> Config:
+    try:
+        return Config.model_validate(settings)
+    except pydantic.ValidationError as error:
+        raise InputError(_explain(error.errors()[0])) from None
 
 
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)
+def _plain(value: Any) -> Any:
+    """With paths as text. Pydantic's own way fails on a name that is not UTF-8."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return str(value) if isinstance(value, Path) else value
 
 
 def _find(name: str) -> Path:
@@ -190,24 +249,14 @@ def _find(name: str) -> Path:
     return shipped[short]
 
 
-def _parse_yaml(text: str | bytes, origin: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-            raise InputError(
-                f"{origin}, line {error.problem_mark.line + 1}, is not valid YAML: {error.problem}"
-            ) from None
-        raise InputError(f"{origin} is not valid YAML: {error}") from None
-
-
 def _parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise InputError(f"an override must be key=value, got {override!r}")
-    # Paths and marks are taken as typed: YAML would read `007` as 7 and `a #1` as `a`.
-    literal = key.lower() in ("out", "data.train", "data.test", "data.decimal") and text != "null"
-    return key, text if literal else _parse_yaml(text, f"the value of {key}")
+    # YAML would read `a #1` as `a`, and a bare `,` or `|` as syntax.
+    if key.strip().lower() in _LITERAL_KEYS and text != "null":
+        return key, text
+    return key, parse_yaml(text, f"the value of {key}")
 
 
 def _flatten(settings: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -225,8 +274,12 @@ def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
         close = [name for name in known if name.endswith(f".{key.split('.')[-1]}")]
         close = close or difflib.get_close_matches(key, known, 1)
         raise InputError(f"unknown key {key}" + (f"; did you mean {close[0]}?" if close else ""))
-    if isinstance(value, bool) and key.split(".")[-1] not in _FLAGS:
-        raise InputError(f"{key} cannot be true or false, got {value}")
+    if key in _LIST_KEYS and isinstance(value, str | int | float):
+        value = [value]
+    if key in ("data.header", "data.array") and value is not None:  # names, even if they are digits
+        value = list(map(str, value)) if isinstance(value, list) else str(value)
+    if key == "data.separator" and value in ("tab", "\\t", "space"):
+        value = " " if value == "space" else "\t"
     *sections, last = key.split(".")
     for name in sections:
         settings = settings.setdefault(name, {})
@@ -238,24 +291,25 @@ def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
         settings[last] = value
 
 
-_FLAGS = {"overwrite"} | {
-    name for name, field in Model.model_fields.items() if field.annotation == bool | None
-}
-
-
 def _known_keys() -> list[str]:
     sections = {
         "": Config.model_fields,
         "data.": asdict(Data()),
         "data.gauss_markov.": GaussMarkov.model_fields,
-        "model.": Model.model_fields,
+        "model.": {name: None for cls in _MODEL_SECTIONS for name in cls.model_fields},
         "train.": asdict(FitSettings()),
     }
     return [prefix + name for prefix, names in sections.items() for name in names]
 
 
 def _explain(error: Any) -> str:
-    key = ".".join(map(str, error["loc"][:3]))
+    place = list(error["loc"])
+    kind = place.pop(1) if place[0] == "model" and len(place) > 1 else None  # the union's tag
+    key = ".".join(map(str, place[:3]))
+    if error["type"] == "extra_forbidden":
+        return f"{key} does not apply to model.type={kind}: set {key}=null"
+    if error["type"] == "union_tag_invalid":
+        return f"model.type: should be {error['ctx']['expected_tags']}, got {error['ctx']['tag']!r}"
     if error["type"] == "value_error":
         cause = error["ctx"]["error"]
         return f"{key}.{cause}" if isinstance(cause, InputError) else f"{key} {cause}"

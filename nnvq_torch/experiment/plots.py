@@ -26,6 +26,7 @@ def figures(model: Saved, sample: Tensor) -> dict[str, Figure]:
     """Reconstruction, codebook and usage pictures for a `[T, dim]` sample; or spectrograms."""
     if isinstance(model, SpeechModel):
         return {"spectrograms": spectrograms(sample, decoded(model, [sample])[0][0])}
+    model = model.without_scales()  # the sample is in the model's units, which suit every column
     codes = model.encode(sample.to(model.like))
     channels = (
         model.dim // model.framing.group if model.dim % model.framing.group == 0 else model.dim

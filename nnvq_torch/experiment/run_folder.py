@@ -1,7 +1,7 @@
 """The files of one run, and the rule that none is overwritten unasked."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -9,8 +9,10 @@ import filelock
 from nnvq_torch.errors import InputError
 from nnvq_torch.experiment.config import Config, load_config
 from nnvq_torch.files import write_whole
+from nnvq_torch.model_file import RUN_MODEL
 
 PLOTS = ("reconstruction", "codebook", "usage", "tree", "spectrograms")
+_REPLACEMENT = "replacement"  # the folder in which a run's successor trains
 
 
 class RunFolder:
@@ -19,12 +21,23 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"
-        self.model = path / "model.safetensors"
+        self.model = path / RUN_MODEL
         self.baseline = path / "baseline.safetensors"
         self.checkpoint = path / "checkpoint.safetensors"
         self.metrics = path / "metrics.json"
 
-    def check(self, config: Config) -> bool:
+    def plan(self, config: Config) -> tuple["RunFolder", bool]:
+        """The folder in which `config` trains, and whether it resumes there.
+
+        A model that is to be overwritten stays where it is until its successor is complete.
+        """
+        resumes = self._check(config)
+        if resumes or not self.model.exists():
+            return self, resumes
+        successor = RunFolder(self.path / _REPLACEMENT)
+        return successor, successor._changes(config) == []
+
+    def _check(self, config: Config) -> bool:
         """Whether `config` resumes the run here. Raises if it would destroy something."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"out is {self.path}, which is a file, not a folder")
@@ -45,7 +58,10 @@ class RunFolder:
 
     @contextmanager
     def claim(self, config: Config) -> Iterator[None]:
-        """Hold the folder against other processes; start it afresh unless `config` resumes it."""
+        """Hold the folder against other processes; start it afresh unless `config` resumes it.
+
+        If the block succeeds, the run is finished, and takes the place of any older one.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(self.path / ".lock")
         try:
@@ -53,15 +69,29 @@ class RunFolder:
         except filelock.Timeout:
             raise InputError(f"{self.path} is in use by another training run") from None
         try:
-            if not self.check(config):
-                for file in self._files():
+            folder, resumes = self.plan(config)
+            if not resumes:
+                for file in folder._files():
                     file.unlink()
-                write_whole(self.config, config.as_yaml().encode())
-            for left_by_a_kill in self.path.glob(".*.safetensors.*.partial"):
+                write_whole(folder.config, config.as_yaml().encode())
+            for left_by_a_kill in folder.path.glob(".*.safetensors.*.partial"):
                 left_by_a_kill.unlink()
             yield
+            folder.checkpoint.unlink(missing_ok=True)
+            if folder is not self:
+                self._replace_with(folder)
         finally:
             lock.release()
+
+    def _replace_with(self, successor: "RunFolder") -> None:
+        """One rename swaps the models, so the folder is never without one."""
+        for file in reversed(self._files()):
+            if file not in (self.model, self.config):
+                file.unlink()
+        for file in successor._files():
+            file.replace(self.path / file.name)
+        with suppress(OSError):  # the user may have put files of their own there
+            successor.path.rmdir()
 
     def _files(self) -> list[Path]:
         # The config goes last, so that a kill while they are removed leaves a run, not strays.

@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,12 +37,12 @@ def train(config: Config, say: Callable[[str], object]) -> dict[str, Any] | None
 
     Everything that the user can get wrong is checked before the run's folder is touched.
     """
-    folder = RunFolder(config.out)
+    run = RunFolder(config.out)
     choose_device(config.device, 0)  # a wrong name is refused before the data is read
-    resumes = folder.check(config) and folder.checkpoint.exists()
+    folder, resumes = run.plan(config)
     corpus = load_corpus(config)
     model = build_model(config.model, corpus.train.dim)
-    model.framing = corpus.framing
+    model.framing = replace(corpus.framing, offsets=None, scales=None)  # until it is fitted
     settings = FitSettings.of(config.train.given(), model.fit_options)
     device = choose_device(config.device, model.gpu_saving_to_fit(corpus.train, settings))
     model.to(device)
@@ -55,7 +55,7 @@ def train(config: Config, say: Callable[[str], object]) -> dict[str, Any] | None
 
     with _process_group(device) as ranks, ExitStack() as stack:
         if ranks.rank == 0:
-            stack.enter_context(folder.claim(config))
+            stack.enter_context(run.claim(config))
         ranks.add_up([torch.zeros(1, device=device)])  # wait until an old checkpoint is gone
         if ranks.rank > 0:
             checkpoints.writes = False
@@ -72,6 +72,7 @@ def train(config: Config, say: Callable[[str], object]) -> dict[str, Any] | None
         with closing(ProgressBar()) as bar:
             fit([bar, board])
         seconds = time.perf_counter() - started
+        model.framing = corpus.framing
         save(model, folder.model)
         say(f"trained in {seconds:.0f} s; testing")
         return _finish(model, corpus, config, folder, board)
@@ -85,7 +86,7 @@ def _finish(
         save(baseline, folder.baseline)
     source = config.data.source if config.data.test is None else None
     metrics = measure(model, baseline, corpus.test, config.data.segment, source)
-    write_figures(figures(model, picture_sample(corpus.test, model)), folder.path)
+    write_figures(figures(model, picture_sample(corpus.test.sequences, model)), folder.path)
     settings = {key: value for key, value in config.flat().items() if value is not None}
     settings |= {f"model.{name}": value for name, value in model.arguments().items()}
     results = {name: metrics[name] for name in ("snr_db", "bits_per_vector")}
@@ -94,7 +95,6 @@ def _finish(
     board.add_results(settings, results)
     board.close()
     write_whole(folder.metrics, json.dumps(metrics, indent=2).encode() + b"\n")
-    folder.checkpoint.unlink(missing_ok=True)
     return metrics
 
 

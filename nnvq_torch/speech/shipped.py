@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+FINGERPRINT_BYTES = 8  # of the hash that names any model in a compressed file
 DEFAULT = "speech-default"
 NAMES = {  # by fingerprint
     "af30b2f128f1970a": "speech-low",

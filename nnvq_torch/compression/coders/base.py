@@ -1,4 +1,4 @@
-"""What the container needs of a model."""
+"""What the file format needs of a model."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -6,27 +6,38 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from nnvq_torch.data.framing import Framing
+from nnvq_torch.data.source import Description
 from nnvq_torch.entropy.bits import Cursor
 
 Progress = Callable[[float], object]  # is told the share of the work that is done
 
 
 class Coder(Protocol):
-    """Turns one block, `[sequences, rows, columns]`, into bytes and back."""
+    """Turns one block, `[sequences, rows, columns]` in the file's own units, into bytes and back.
 
+    Everything else about a file is the pipeline's work: its gaps, text, rounding and figures.
+    """
+
+    framing: Framing  # how to read files for it
+    fingerprint: bytes
+    device: torch.device
     overlap: int  # rows that consecutive blocks share, and cross-fade
+    # It codes mono sound for the ear, so it takes no gaps, and a low SNR is no reason to refuse.
+    is_perceptual: bool
+    columns: int | None  # how many it takes, if that is fixed
+
+    def check(self, description: Description) -> None:
+        """Refuse content that it cannot code."""
 
     def block_rows(self, sequences: int, columns: int, width: int) -> int:
         """The rows of a full block of `sequences`, whose file has `width` values a row."""
 
     def encode(self, x: Tensor, progress: Progress) -> bytes:
-        """The block's payload."""
+        """The block's payload. `x` is float32 or float64, with NaN where any value will do."""
 
     def decode(self, cursor: Cursor, shape: tuple[int, ...], rows: slice) -> Tensor:
-        """The `rows` of a block of this shape."""
-
-    def compared(self, x: Tensor, payload: bytes) -> tuple[Tensor, Tensor]:
-        """The values of a block on which the SNR is measured, and what they decode to."""
+        """The `rows` of a block of this shape, in float64 if float32 could not hold them."""
 
 
 def cross_fade(ending: Tensor, starting: Tensor, first: int, length: int) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nnvq_torch.data.blocks import ceil_div
 from nnvq_torch.quantizers.base import Quantizer
 
 _SHORTEST = 256
@@ -30,7 +31,7 @@ class Segments:
     @property
     def count(self) -> int:
         """Segments in a sequence."""
-        return -(-(self.frames - self.warm_up) // self.step)
+        return ceil_div(self.frames - self.warm_up, self.step)
 
     @property
     def length(self) -> int:
@@ -78,7 +79,7 @@ def plan_segments(model: Quantizer, x: Tensor) -> Segments:
         for warm_up, cost in enumerate(costs[: int(step * _WARM_UP_SHARE) + 1]):
             if cost <= _ADDED_ERROR * step:
                 count = Segments(frames, step, warm_up).count
-                return Segments(frames, -(-(frames - warm_up) // count), warm_up)
+                return Segments(frames, ceil_div(frames - warm_up, count), warm_up)
         step += step // 2
     return Segments(frames, frames, 0)
 

@@ -6,8 +6,11 @@ from torch import Tensor
 
 from nnvq_torch.compression.coders.base import Progress, cross_fade
 from nnvq_torch.compression.coders.segments import Segments
+from nnvq_torch.data.blocks import ceil_div
+from nnvq_torch.data.source import Description, Kind
 from nnvq_torch.entropy.bits import Cursor, Ints, pack
-from nnvq_torch.errors import DamagedError, check_int
+from nnvq_torch.errors import DamagedError, InputError, check_int
+from nnvq_torch.model_file import fingerprint
 from nnvq_torch.quantizers.base import MAX_BEAM
 from nnvq_torch.speech.base import SEGMENT_FRAMES, SEGMENTS_AT_ONCE
 from nnvq_torch.speech.codec import CODE_BITS, SpeechCodec, SpeechCodes
@@ -17,7 +20,6 @@ from nnvq_torch.speech.pitch import LAG_BITS, MIN_LAG, NEAR_BITS, first_near
 from nnvq_torch.speech.spectra import RATE
 
 _OVERLAP_FRAMES = 2
-_MEASURED_SAMPLES = 60 * RATE  # decoding a whole block would add half to the time
 _SHORTEST_BUDGET = 10 * FRAME  # the container is most of a shorter file anyway
 # The container's own bytes come out of the rate, unless they would starve a very short clip.
 _CONTAINER_BITS, _MAX_CONTAINER_SHARE = 8 * 56, 0.15
@@ -27,10 +29,19 @@ class SpeechCoder:
     """Segments of about five seconds share a block's bits, and are cross-faded."""
 
     overlap = _OVERLAP_FRAMES * FRAME
+    is_perceptual = True
+    columns: int | None = 1
 
     def __init__(self, model: SpeechCodec, beam: int | None) -> None:
-        self._model = model
+        self._model, self.framing, self.device = model, model.framing, model.like.device
+        self.fingerprint = fingerprint(model)
         self._beam = model.beam if beam is None else check_int("beam", beam, 1, MAX_BEAM)
+
+    def check(self, description: Description) -> None:
+        if description.kind == Kind.TABLE or description.width != 1 or description.sequences != 1:
+            raise InputError(
+                "it is not audio, so name a model that was trained on such data with --model"
+            )
 
     def block_rows(self, sequences: int, columns: int, width: int) -> int:
         return SEGMENTS_AT_ONCE * SEGMENT_FRAMES * FRAME
@@ -41,9 +52,8 @@ class SpeechCoder:
         bits -= min(_CONTAINER_BITS, int(_MAX_CONTAINER_SHARE * bits))
         x = x[0, :, 0].to(model.like)
         size = (segments.count * segments.step + segments.warm_up) * FRAME
-        x = torch.cat(
-            [x, x[-FRAME:].mean().expand(size - len(x))]
-        )  # an offset must not become a step
+        padding = x[-FRAME:].mean().expand(size - len(x))  # an offset must not become a step
+        x = torch.cat([x, padding])
         codes = model.encode(
             x.unfold(0, segments.length * FRAME, segments.step * FRAME), bits, self._beam
         )
@@ -69,10 +79,6 @@ class SpeechCoder:
             output[1:, :overlap] = cross_fade(output[:-1, step:], output[1:, :overlap], 0, overlap)
         joined = torch.cat([output[:, :step].flatten(), output[-1, step:]])
         return joined[None, rows.start - first * step : rows.stop - first * step, None]
-
-    def compared(self, x: Tensor, payload: bytes) -> tuple[Tensor, Tensor]:
-        start = x[:, :_MEASURED_SAMPLES]
-        return start - start.mean(), self.decode(Cursor(payload), x.shape, slice(0, start.shape[1]))
 
     def _read(self, cursor: Cursor, segments: Segments) -> SpeechCodes:
         model, shape = self._model, (segments.count, segments.length)
@@ -107,8 +113,8 @@ class SpeechCoder:
 
 def _segments(samples: int) -> Segments:
     """Equal segments, in frames."""
-    frames = -(-samples // FRAME)
-    count = -(-(frames - _OVERLAP_FRAMES) // SEGMENT_FRAMES)
+    frames = ceil_div(samples, FRAME)
+    count = ceil_div(frames - _OVERLAP_FRAMES, SEGMENT_FRAMES)
     if count <= 1:
         return Segments(frames, frames, 0)
-    return Segments(frames, -(-(frames - _OVERLAP_FRAMES) // count), _OVERLAP_FRAMES)
+    return Segments(frames, ceil_div(frames - _OVERLAP_FRAMES, count), _OVERLAP_FRAMES)

@@ -6,9 +6,14 @@ from torch import Tensor
 
 from nnvq_torch.compression.coders.base import Progress
 from nnvq_torch.compression.coders.segments import Segments, padded, plan_segments
+from nnvq_torch.data.blocks import ceil_div
+from nnvq_torch.data.dataset import transposing_hint
+from nnvq_torch.data.scaling import file_output, model_input
+from nnvq_torch.data.source import Description
 from nnvq_torch.entropy.bits import Cursor, number_bytes
 from nnvq_torch.entropy.codes import read_column, write_column
-from nnvq_torch.errors import DamagedError
+from nnvq_torch.errors import DamagedError, InputError
+from nnvq_torch.model_file import fingerprint
 from nnvq_torch.quantizers.base import Quantizer
 from nnvq_torch.quantizers.tree import TreeVQ
 
@@ -21,10 +26,28 @@ class VectorCoder:
     """Consecutive rows make up one vector; the last row is repeated to fill the last vector."""
 
     overlap = 0
+    is_perceptual = False
 
     def __init__(self, model: Quantizer, beam: int | None) -> None:
-        self._model, self._beam = model, model.search_settings(beam).beam
+        self._model, self._beam = model.without_scales(), model.search_settings(beam).beam
+        self.framing, self.device = model.framing, model.like.device
+        self.fingerprint = fingerprint(model)
+        self.columns: int | None = model.dim // model.framing.group
         self._code = model.huffman_code() if isinstance(model, TreeVQ) else None
+
+    def check(self, description: Description) -> None:
+        columns, framing = len(description.coded_columns), self.framing
+        # Rows may be whole vectors already, and a bare signal is cut into vectors.
+        is_bare = columns == 1 and framing.header is None and framing.features == "waveform"
+        is_bare &= framing.group == 1 and framing.scales is None
+        if columns not in (self.columns, self._model.dim) and not is_bare:
+            listed = (
+                "; name the ones to code in data.columns" if description.width > columns else ""
+            )
+            raise InputError(
+                f"it has {columns} column(s), but the model takes {self.columns}{listed}"
+                + transposing_hint(description.shape if description.length else ())
+            )
 
     def block_rows(self, sequences: int, columns: int, width: int) -> int:
         group = self._model.dim // columns
@@ -33,10 +56,9 @@ class VectorCoder:
 
     def encode(self, x: Tensor, progress: Progress) -> bytes:
         model = self._model
-        frames = -(-x.shape[1:].numel() // model.dim)
-        x = padded(x.to(model.like), frames * model.dim // x.shape[2]).reshape(
-            -1, frames, model.dim
-        )
+        frames = ceil_div(x.shape[1:].numel(), model.dim)
+        x = padded(x, frames * model.dim // x.shape[2]).reshape(-1, frames, model.dim)
+        x = model_input(x, self.framing, model.like)
         segments = plan_segments(model, x)
         at_once = max(_MIN_SEGMENTS_AT_ONCE, _PATHS_AT_ONCE // (segments.length * self._beam))
         rows = segments.cut(x).flatten(0, 1)
@@ -55,7 +77,7 @@ class VectorCoder:
         if model.dim % columns:
             raise DamagedError(f"its {columns} columns do not make vectors of {model.dim}")
         group = model.dim // columns
-        frames = -(-length // group)
+        frames = ceil_div(length, group)
         step = cursor.number("segment length", 1, frames)
         segments = Segments(frames, step, cursor.number("warm-up", 0, min(step, frames - step)))
         count = sequences * segments.coded
@@ -65,10 +87,8 @@ class VectorCoder:
         cursor.finish()
         codes = torch.from_numpy(np.stack(found, -1)).reshape(sequences, -1, model.stages)
         codes = padded(codes, segments.count * segments.length).unflatten(1, (segments.count, -1))
-        wanted = segments.covering(rows.start // group, -(-rows.stop // group))
+        wanted = segments.covering(rows.start // group, ceil_div(rows.stop, group))
         output = segments.join(model.decode(codes[:, wanted].to(model.like.device)))
+        output = file_output(output, self.framing)
         skipped = wanted.start * step * group
         return output.reshape(sequences, -1, columns)[:, rows.start - skipped : rows.stop - skipped]
-
-    def compared(self, x: Tensor, payload: bytes) -> tuple[Tensor, Tensor]:
-        return x, self.decode(Cursor(payload), x.shape, slice(0, x.shape[1]))

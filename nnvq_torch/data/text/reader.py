@@ -1,276 +1,211 @@
-"""CSV and TSV files of numbers."""
+"""Reading a table from a text file, a block at a time. No line is ever dropped."""
 
-import array
-import collections
-import contextlib
-import csv
-import itertools
+import io
 import os
-import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import TextIO
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import BinaryIO
 
+import charset_normalizer
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from nnvq_torch.data.framing import Framing
-from nnvq_torch.errors import InputError, about
+from nnvq_torch.data.source import Block, Lines
+from nnvq_torch.data.table import TableSource
+from nnvq_torch.data.text.layout import find_layout
+from nnvq_torch.data.text.numbers import NO_VALUE
+from nnvq_torch.data.text.records import MAX_RECORD_CHARACTERS, Chunk, split_lines, unclosed_quote
+from nnvq_torch.data.text.rows import COMMENT
+from nnvq_torch.data.text.style import to_unicode
+from nnvq_torch.errors import InputError
 
-SUFFIXES = frozenset({".csv", ".tsv"})
-NAMED_SUFFIXES = SUFFIXES | {".txt", ".dat"}  # in a folder, these others are usually notes
-_SAMPLE_LINES = 200
-_CLOCK_NAME = re.compile(
-    r"(^$|time|date|epoch|unnamed|^(t|ts|id|idx|index|n|no|frame|sample|row)\b)"
-)
-_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+Ints = NDArray[np.int64]
 
-Row = tuple[int, list[str]]  # a line number and its cells
-
-
-class Table:
-    """An open table: the numbers below any title and header.
-
-    `positions` are the columns to code, in the model's order. A cell there that is not a number is
-    an error.
-    """
-
-    def __init__(self, file: TextIO, framing: Framing) -> None:
-        self._file, self._framing = file, framing
-        rows = _rows(file, framing.decimal == ",")
-        sample = list(itertools.islice(rows, _SAMPLE_LINES))
-        self.width = _usual_width(sample)
-        first, self.names = _find_header(sample, self.width)
-        if self.names and len(self.names) > self.width:
-            if framing.header is None and framing.columns is None:
-                raise InputError(
-                    f"the header has {len(self.names)} names, but the rows have {self.width} values"
-                )
-            self.width = len(self.names)  # the last columns, such as remarks, are mostly empty
-        self._by_name = _positions_by_name(framing.header, self.names)
-        wanted = framing.columns or range(self.width)
-        self.positions = self._by_name or column_positions(wanted, self.names, self.width)
-        cells = [row[i] for _, row in sample[first:] for i in self.positions if i < len(row)]
-        self._comma = (framing.decimal or _decimal_mark(cells)) == ","
-        self._rows = itertools.chain(sample[first:], rows)
-
-    @property
-    def share_read(self) -> float:
-        """How much of the file has been read."""
-        return self._file.buffer.tell() / os.fstat(self._file.fileno()).st_size
-
-    def changes(self) -> list[str]:
-        """What a user should know of how the columns were matched."""
-        known, found = self._framing.header, self.names and [self.names[i] for i in self.positions]
-        same = not known or not found or _folded(known) == _folded(found)
-        return [] if same else ["with other column names read by position"]
-
-    def blocks(
-        self, rows: int, kept: Sequence[int] = ()
-    ) -> Iterator[tuple[NDArray[np.float64], list[str]]]:
-        """`[rows, positions]` numbers, and the cells of the columns `kept`, a column at a time."""
-        vouched_for = self._framing.columns is not None or self._by_name is not None
-        while True:
-            values, cells = self._read(rows, kept)
-            if not len(values):
-                return
-            if not vouched_for:
-                _refuse_clock(values, self.names, self._labels())
-            vouched_for = True
-            yield values, cells
-
-    def _read(self, rows: int, kept: Sequence[int]) -> tuple[NDArray[np.float64], list[str]]:
-        positions, width, comma, needed = (
-            self.positions,
-            self.width,
-            self._comma,
-            max(self.positions),
-        )
-        numbers, texts = array.array("d"), []
-        for line, row in itertools.islice(self._rows, rows):
-            if not needed < len(row) <= width:
-                raise InputError(f"line {line} has {len(row)} values, but other lines have {width}")
-            chosen = [row[i] for i in positions]
-            try:
-                numbers.extend([_to_number(cell, comma) for cell in chosen])
-            except ValueError:
-                raise _bad_cell(line, chosen, self._labels(), comma) from None
-            if kept:
-                texts.append([row[i] if i < len(row) else "" for i in kept])
-        cells = [cell for column in zip(*texts, strict=True) for cell in column]
-        if comma:
-            cells = [cell.replace(",", ".") if _converts(cell, comma) else cell for cell in cells]
-        return np.frombuffer(numbers).reshape(-1, len(positions)), cells
-
-    def _labels(self) -> list[str]:
-        return [
-            repr(self.names[i]) if self.names and self.names[i] else str(i) for i in self.positions
-        ]
+# Any other encoding that extends ASCII comes back byte for byte too; only its names look wrong.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
+_ENCODING_BYTES = 1 << 16
+_BYTE_ORDER_MARK = "\ufeff"
+# The layout is found in the first lines with numbers, after a preamble of any likely size.
+_SAMPLE_LINES, _SAMPLE_CHARACTERS, _MIN_SAMPLE_LINES = 400, 1 << 15, 16
+_MAX_PREAMBLE_LINES = 20_000
+_MAX_CHUNK_CHARACTERS = 1 << 27
+_MAX_FOOTER_LINES = 1000
 
 
-@contextlib.contextmanager
-def open_table(path: Path, framing: Framing) -> Iterator[Table]:
-    """The table in `path`. Errors in the block name the file."""
-    with about(path), path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+class TextTable(TableSource):
+    """An open CSV file, or the like. `count` is how many columns a model wants, if known."""
+
+    def __init__(
+        self, file: BinaryIO, framing: Framing, count: int | None, finds_outliers: bool
+    ) -> None:
+        encoding = framing.encoding or _find_encoding(file)
+        self._size = os.fstat(file.fileno()).st_size
+        self._file = io.TextIOWrapper(file, encoding, "surrogateescape", newline="")
+        start = self._read_sample((framing.first_line or 1) - 1)
+        mark = _BYTE_ORDER_MARK if start.startswith(_BYTE_ORDER_MARK) else ""
+        lines = split_lines(start.removeprefix(mark))
+        self._layout = layout = find_layout(lines, framing)
+        super().__init__(layout.sample, framing, count, finds_outliers)
+        style = replace(layout.style, encoding=encoding, above=mark + layout.style.above)
+        self.description = replace(self.description, style=style)
+        self._unparsed = "".join(lines[layout.first_line - 1 :])
+        self._line_size = len(self._unparsed) / (len(lines) - layout.first_line + 1)
+        numeric = sorted({*layout.pattern.numeric, *self.description.coded_columns})
+        self._pattern = replace(layout.pattern, numeric=numeric)
+
+    def _read(self, characters: int) -> str:
+        """At least so many characters, up to the end of a line."""
         try:
-            yield Table(file, framing)
-        except csv.Error as error:
-            raise InputError(str(error)) from None
+            text, end = self._file.read(characters), self._file.readline(MAX_RECORD_CHARACTERS)
+        except UnicodeError as error:
+            raise InputError(f"it is damaged, or not {self._file.encoding} text: {error}") from None
+        if len(end) == MAX_RECORD_CHARACTERS:
+            raise InputError(f"it has a line of over {MAX_RECORD_CHARACTERS:,} characters")
+        return to_unicode(text + end)
+
+    def _read_sample(self, skipped: int) -> str:
+        """Lines until the last of them look alike, as rows do and a preamble's lines do not."""
+        lines: list[str] = []
+        alike = size = 0
+        while len(lines) < skipped + _MAX_PREAMBLE_LINES and (line := self._read(0)):
+            lines.append(line)
+            if len(lines) > skipped and 4 * sum(map(line.count, "0123456789")) > len(line) / 2:
+                alike, size = alike + 1, size + len(line)
+            is_ample = alike >= _SAMPLE_LINES or size >= _SAMPLE_CHARACTERS
+            if is_ample and alike >= _MIN_SAMPLE_LINES and 2 * alike > len(lines) - skipped:
+                break
+        return "".join(lines)
+
+    def _blocks(self, rows: int) -> Iterator[Block]:
+        size = min(int(rows * self._line_size), _MAX_CHUNK_CHARACTERS)
+        style, line = self._layout.style, self._layout.first_line
+        text = self._unparsed + self._read(max(0, size - len(self._unparsed)))
+        while text:
+            ahead = self._read(size // 8)
+            if len(ahead) < size // 8:  # a short end joins this block, which keeps a footer whole
+                text, ahead = text + ahead, ""
+            chunk = Chunk(text, style.separator, self._pattern.width, line)
+            line += chunk.line_count
+            if chunk.rest and (not ahead or len(chunk.rest) > MAX_RECORD_CHARACTERS):
+                raise unclosed_quote(line)
+            if chunk.count:
+                yield self._block(chunk, is_last=not ahead)
+            text = chunk.rest + ahead + (ahead and self._read(size - size // 8))
+
+    def _block(self, chunk: Chunk, is_last: bool) -> Block:
+        description, width = self.description, self.description.width
+        coded, kept = description.coded_columns, description.kept_columns
+        cells = _Cells(chunk, width)
+        numbers = self._layout.marks.numbers(cells.columns(coded)).reshape(len(coded), -1).T
+        is_row, is_text = self._sort_records(chunk, cells, numbers, is_last)
+        rows, texts = np.flatnonzero(is_row), np.flatnonzero(is_text)
+        if len(texts):
+            numbers[texts] = np.nan
+            numbers = numbers[rows]
+            cells.clear(texts)
+        values = self._with_gaps(numbers)
+        gap_rows, gap_columns = np.nonzero(np.isnan(values))
+        gaps = cells.at(rows[gap_rows], np.array(coded)[gap_columns])
+        self._note_words(gaps.filter(np.isnan(numbers[gap_rows, gap_columns])))
+        lines = Lines(
+            cells.lengths[rows],
+            np.searchsorted(rows, texts).tolist(),
+            [chunk.record(index).text for index in texts],
+            unended=not chunk.text.endswith(("\n", "\r")) and not is_text[-1],
+        )
+        share_done = min(1.0, self._file.buffer.tell() / self._size) if not is_last else 1.0
+        return Block(values[None], gaps, cells.columns(kept, rows), lines, share_done=share_done)
+
+    def _sort_records(
+        self, chunk: Chunk, cells: "_Cells", numbers: NDArray[np.float64], is_last: bool
+    ) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """Which records are rows, and which are stored as text. An overlong row is both."""
+        is_row = np.ones(chunk.count, bool)
+        is_text = cells.lengths > self.description.width
+        for index in np.flatnonzero(self._doubtful(chunk, cells, numbers)):
+            found = chunk.record(index).cells
+            is_row[index] = self._pattern.is_row(found)
+            is_text[index] |= not is_row[index] or not found
+        for index in range(chunk.count)[: -_MAX_FOOTER_LINES - 1 : -1] if is_last else ():
+            found = chunk.record(index).cells if is_row[index] else []
+            is_cut = len(found) < self._pattern.width and not self._layout.is_ragged
+            if not is_cut and not self._pattern.is_footer(found):
+                break
+            is_row[index], is_text[index] = False, True
+        if (is_row & is_text & (cells.lengths > self.description.width)).any():
+            self._note("with rows of too many cells, which are stored as they are, and not coded")
+        return is_row, is_text
+
+    def _doubtful(
+        self, chunk: Chunk, cells: "_Cells", numbers: NDArray[np.float64]
+    ) -> NDArray[np.bool_]:
+        """The records that are not plainly rows; only these are looked at one by one."""
+        gaps, coded = np.isnan(numbers), self.description.coded_columns
+        doubtful = gaps.all(1) | ~chunk.is_even
+        if 0 in self._pattern.numeric or self._pattern.starts_with_clock:
+            rows = np.flatnonzero(gaps[:, coded.index(0)]) if 0 in coded else np.arange(chunk.count)
+            first = cells.columns([0], rows)
+            labelled = np.flatnonzero(_matches(first, rf"^{COMMENT}|^\D*$"))
+            doubtful[rows[labelled]] |= ~_matches(first.take(labelled), f"^{NO_VALUE}$")
+        return doubtful
+
+    def _note_words(self, cells: pa.Array) -> None:
+        words = cells.filter(~_matches(cells, f"^{NO_VALUE}$"))
+        if len(words) and not any(note.startswith("with text") for note in self.notes):
+            example = words[0].as_py()[:40]
+            self.notes.append(f"with text among numbers, such as {example!r}, kept as it is")
 
 
-def column_positions(
-    wanted: Sequence[int | str], header: list[str] | None, width: int
-) -> list[int]:
-    """Where the columns `wanted`, given by position or by name in any letter case, are."""
-    names = _folded(header or [])
-    positions = []
-    for column in wanted:
-        if isinstance(column, int) and 0 <= column < width:
-            positions.append(column)
-        elif isinstance(column, str) and names.count(column.casefold()) == 1:
-            positions.append(names.index(column.casefold()))
-        elif not header and len(wanted) == width:  # the file holds only the wanted ones
-            return list(range(width))
-        else:
-            there = f"are {', '.join(header)}" if header else f"are numbered 0 to {width - 1}"
-            raise InputError(f"no single column is {column!r}; the columns {there}")
-    if len(set(positions)) < len(positions):
-        raise InputError(f"columns must each be given once, got {list(wanted)}")
-    return positions
+class _Cells:
+    """A chunk's cells as a grid of `width` columns, in which short records end in empty cells."""
+
+    def __init__(self, chunk: Chunk, width: int) -> None:
+        self._chunk = chunk
+        uneven = np.flatnonzero(~chunk.is_even)
+        records = [chunk.record(index).cells for index in uneven]
+        self.lengths = np.full(chunk.count, chunk.width)
+        self.lengths[uneven] = [len(cells) for cells in records]
+        extra = pa.array([cell for cells in records for cell in cells] + [""], pa.string())
+        self._is_regular = not records and width == chunk.width
+        self._pool = pa.concat_arrays([chunk.even_cells, extra])
+        # Cell (record, column) is at starts[record] + column * steps[record] in the pool.
+        self._starts = np.cumsum(chunk.is_even) - 1
+        ends = len(chunk.even_cells) + np.cumsum(self.lengths[uneven])
+        self._starts[uneven] = ends - self.lengths[uneven]
+        self._steps = np.where(chunk.is_even, chunk.column_length, 1)
+
+    def clear(self, records: Ints) -> None:
+        """Leave these records with no cells."""
+        self.lengths[records], self._is_regular = 0, False
+
+    def at(self, records: Ints, columns: Ints) -> pa.Array:
+        """The cells at these places, which are broadcast together."""
+        places = self._starts[records] + columns * self._steps[records]
+        empty = len(self._pool) - 1
+        return self._pool.take(np.where(columns < self.lengths[records], places, empty).ravel())
+
+    def columns(self, columns: list[int], records: Ints | None = None) -> pa.Array:
+        """The cells of some columns, a column at a time."""
+        count, step = self._chunk.count, self._chunk.column_length
+        if self._is_regular and columns and (records is None or len(records) == count):
+            return pa.concat_arrays([self._pool.slice(column * step, count) for column in columns])
+        records = np.arange(count) if records is None else records
+        return self.at(records, np.array(columns, np.int64)[:, None])
 
 
-def _positions_by_name(known: list[str] | None, names: list[str] | None) -> list[int] | None:
-    """Where the columns that a model knows are, if each has one place."""
-    places = {name: place for place, name in enumerate(_folded(names or []))}
-    counts, wanted = collections.Counter(_folded(names or [])), _folded(known or [])
-    if wanted and len(set(wanted)) == len(wanted) and all(counts[name] == 1 for name in wanted):
-        return [places[name] for name in wanted]
-    return None
+def _matches(cells: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    return pc.match_substring_regex(cells, pattern).to_numpy(zero_copy_only=False)
 
 
-def _folded(names: list[str]) -> list[str]:
-    return [name.casefold() for name in names]
-
-
-def _rows(file: TextIO, decimal_comma: bool) -> Iterator[Row]:
-    """The rows that are neither blank nor comments."""
-    sample = list(itertools.islice(filter(_has_content, file), _SAMPLE_LINES))
-    if any("\0" in line for line in sample):
-        raise InputError("this is not UTF-8 text; save it as CSV UTF-8")
-    delimiter = _delimiter([line.strip(" \r\n") for line in sample[len(sample) // 2 :][-20:]])
-    if decimal_comma and delimiter == "," and not any('"' in line for line in sample):
-        delimiter = " "
+def _find_encoding(file: BinaryIO) -> str:
+    start = file.read(_ENCODING_BYTES)
     file.seek(0)
-    lines = (line if _has_content(line) else "" for line in file)
-    lines = (line.expandtabs() if delimiter == " " else line for line in lines)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    for cells in reader:
-        cells = [cell.strip() for cell in cells]
-        while cells and not cells[-1]:
-            cells.pop()
-        if cells:
-            yield reader.line_num, cells
-
-
-def _has_content(line: str) -> bool:
-    return bool(line.strip(' \t\r\n,;"\x1a')) and not line.lstrip().startswith(("# ", "##"))
-
-
-def _delimiter(lines: list[str]) -> str:
-    # The comma is offered after the others, because it may be a decimal mark.
-    for candidates in (";\t|", ",", " "):
-        with contextlib.suppress(csv.Error):
-            return csv.Sniffer().sniff("\n".join(lines), candidates).delimiter
-    return next((mark for mark in ";\t|," if any(mark in line for line in lines)), " ")
-
-
-def _usual_width(sample: list[Row]) -> int:
-    widths = collections.Counter(len(cells) for _, cells in sample if any(map(is_number, cells)))
-    if not widths:
-        raise InputError("it holds no rows of numbers" if sample else "it is empty")
-    return max(widths, key=lambda width: (widths[width], width))
-
-
-def _find_header(sample: list[Row], width: int) -> tuple[int, list[str] | None]:
-    """How many rows come before the data, and the column names among them."""
-    rows = [cells for _, cells in sample]
-    counting = [str(i) for i in range(width)]  # what pandas calls columns that have no names
-    whole_numbers = all(cell.isdigit() for cells in rows[1:] for cell in cells)
-    first, header = 0, None
-    for cells in rows:
-        numbered = width > 1 and cells in (counting, ["", *counting[:-1]]) and not whole_numbers
-        if len(cells) >= width and (numbered or not any(map(is_number, cells))):
-            header = header or cells  # a second row of names holds units
-        elif is_number(cells[0]) or len(cells) >= width:
-            break
-        first += 1
-    if first == len(rows):
-        raise InputError("it holds no rows of numbers")
-    if first and not header and width == 2 and len(rows[first - 1]) == 1 and whole_numbers:
-        raise InputError(
-            f"line {sample[first][0]} may be two numbers or one with a decimal comma; "
-            "name both columns, or set data.decimal=','"
-        )
-    return first, header
-
-
-def _decimal_mark(cells: list[str]) -> str:
-    commas = [cell for cell in cells if "," in cell and is_number(cell)]
-    if commas and all(map(_MAYBE_THOUSANDS.fullmatch, commas)):
-        raise InputError(
-            f"the comma in {commas[0]!r} may mark decimals or thousands; "
-            "set data.decimal=',' or save the file without thousands separators"
-        )
-    return "," if commas else "."
-
-
-def _to_number(cell: str, comma: bool) -> float:
-    if comma and "." in cell:
-        raise ValueError
-    value = float((cell.replace(",", ".") if comma else cell).replace("\N{MINUS SIGN}", "-"))
-    if value - value:  # NaN or infinity
-        raise ValueError
-    return value
-
-
-def _converts(cell: str, comma: bool) -> bool:
-    with contextlib.suppress(ValueError):
-        _to_number(cell, comma)
-        return True
-    return False
-
-
-def is_number(cell: str) -> bool:
-    """Whether the cell is a number with either decimal mark."""
-    try:
-        float(cell.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
-    except ValueError:
-        return False
-    return True
-
-
-def _bad_cell(line: int, cells: list[str], labels: list[str], comma: bool) -> InputError:
-    bad = next(i for i, cell in enumerate(cells) if not _converts(cell, comma))
-    cell, label = cells[bad], labels[bad]
-    if cell.lower().lstrip("+-") in ("", "nan", "inf", "infinity"):
-        cause = f"is {'NaN' if 'nan' in cell.lower() else cell or 'empty'}; values must be finite"
-    elif is_number(cell):
-        cause = f"holds {cell!r}, but the file's decimal mark is {',' if comma else '.'!r}"
-    else:
-        cause = f"holds {cell[:40]!r}, not a number; list the columns to use in data.columns"
-    return InputError(f"line {line}, column {label} {cause}")
-
-
-def _refuse_clock(values: NDArray[np.float64], header: list[str] | None, labels: list[str]) -> None:
-    """A time stamp or row number would take the quantizer's bits, and inflate its SNR."""
-    if len(values) < 8 or values.shape[1] == 1:
-        return
-    for position, column in enumerate(values.T):
-        steps = np.diff(column)
-        named = header is not None and _CLOCK_NAME.search(header[position].casefold())
-        even = position == 0 and steps.min() > 0.5 * steps.max() > 0
-        if even or (named and steps.min() >= 0 < steps.max()):
-            raise InputError(
-                f"column {labels[position]} looks like a time stamp or row number; "
-                "list the columns to use in data.columns, with or without it"
-            )
+    if len(start) == _ENCODING_BYTES:  # half a character would not be UTF-8
+        start = start[: max(len(start.rstrip(bytes(range(128, 256)))) // 4 * 4, 4)]
+    match = charset_normalizer.from_bytes(start, threshold=100, cp_isolation=_ENCODINGS).best()
+    if match is None or str(match).count("\0") > len(start) // 4:
+        raise InputError("it is not text in a known encoding: name that in data.encoding")
+    return match.encoding

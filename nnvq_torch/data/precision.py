@@ -1,0 +1,90 @@
+"""The range and the digits of each column, to which its decoded values are held."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+MAX_DIGITS = 15  # any number of so many significant digits survives float64
+MAX_DECIMALS = 300
+_POWERS = np.array([float(f"1e{exponent}") for exponent in range(MAX_DECIMALS + 1)])
+_SAMPLE_ROWS = 64
+_TOLERANCE = 5e-16  # two roundings in float64
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Each field is `[columns]`. A column whose `low` is its `high` is a constant."""
+
+    low: Floats
+    high: Floats
+    decimals: NDArray[np.int64]  # 0 for whole numbers
+    digits: NDArray[np.int64]  # significant ones; 0 leaves the column unrounded
+
+    @classmethod
+    def of(cls, values: NDArray[Any]) -> Self:
+        """The tightest limits that `[..., columns]` values keep. NaN is left out."""
+        values = values.reshape(-1, values.shape[-1]).astype(np.float64, copy=False)
+        low, high = (
+            np.nan_to_num(extreme.reduce(values, initial=np.nan)) for extreme in (np.fmin, np.fmax)
+        )
+        decimals, digits = (part.max(0, initial=0) for part in _count_digits(values[:_SAMPLE_ROWS]))
+        # The first rows nearly always show the digits, and checking the rest is quicker.
+        missed = np.abs(_rounded(values, decimals, digits) - values) > _TOLERANCE * np.abs(values)
+        rows, columns = np.nonzero(missed & (digits < MAX_DIGITS))
+        for most, found in zip(
+            (decimals, digits), _count_digits(values[rows, columns]), strict=True
+        ):
+            np.maximum.at(most, columns, found)
+        return cls(low, high, decimals, np.maximum(digits, 1))
+
+    @classmethod
+    def of_constants(cls, values: NDArray[Any]) -> Self | None:
+        """Limits that bind only the constant columns; None if there are none."""
+        values = values.reshape(-1, values.shape[-1])
+        start = values[:_SAMPLE_ROWS]
+        candidates = np.flatnonzero(~(np.fmin.reduce(start) < np.fmax.reduce(start)))
+        least, most = (extreme.reduce(values[:, candidates]) for extreme in (np.fmin, np.fmax))
+        constants = candidates[least == most]
+        if not len(constants):
+            return None
+        low, high = np.full(values.shape[1], -np.inf), np.full(values.shape[1], np.inf)
+        low[constants] = high[constants] = least[least == most]
+        unrounded = np.zeros(values.shape[1], np.int64)
+        return cls(low, high, unrounded, unrounded)
+
+    def apply(self, values: NDArray[Any]) -> Floats:
+        """`[..., columns]`, rounded and clipped."""
+        values = values.astype(np.float64, copy=False)
+        if self.digits.any():
+            values = _rounded(values, self.decimals, self.digits) + 0.0  # which makes -0 into 0
+        return np.clip(values, self.low, self.high)
+
+
+def _count_digits(values: Floats) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The decimals and the significant digits of each value."""
+    values = np.nan_to_num(values)
+    exponents, digits = _exponents(values), np.full(values.shape, MAX_DIGITS)
+    for count in range(MAX_DIGITS - 1, 0, -1):
+        error = np.abs(_to_places(values, count - 1 - exponents) - values)
+        digits[error <= _TOLERANCE * np.abs(values)] = count
+    return np.clip(digits - 1 - exponents, 0, MAX_DECIMALS), digits
+
+
+def _rounded(values: Floats, decimals: NDArray[np.int64], digits: NDArray[np.int64]) -> Floats:
+    return _to_places(values, np.minimum(decimals, digits - 1 - _exponents(values)))
+
+
+def _exponents(values: Floats) -> NDArray[np.int64]:
+    """The power of ten of each value's first digit; 0 for zero and NaN."""
+    sizes = np.abs(values)
+    return np.floor(np.log10(np.where(sizes > 0, sizes, 1))).astype(np.int64)
+
+
+def _to_places(values: Floats, places: NDArray[np.int64]) -> Floats:
+    """Rounded to decimal places, which may be negative. Only whole powers of ten are exact."""
+    up, down = _POWERS.take(places, mode="clip"), _POWERS.take(-places, mode="clip")
+    return np.rint(values * up / down) * down / up
