@@ -1,9 +1,11 @@
 """The contract that every quantizer keeps."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -120,6 +122,7 @@ class Quantizer(nn.Module, ABC):
         fitting = Fitting(check_int("seed", seed, 0), callback, checkpoints, ranks)
         chosen = FitSettings.of(settings, self.fit_options)
         data = Sequences.of(data, self.dim, ordered=self._fits_in_order)
+        self.framing = replace(self.framing, offsets=None, scales=None)  # of the earlier data
         threads = sleeping_threads() if self._fits_in_small_steps(chosen) else nullcontext()
         with (
             torch.inference_mode(False),
@@ -189,7 +192,8 @@ class Quantizer(nn.Module, ABC):
                 output = state.new_empty((layout.rows, layout.frames, self.dim))
             else:
                 output, state, _ = self._decode(layout.pack(codes), layout.mask, state)
-            output = layout.unpack(self._restore(output), 0).contiguous()
+            output = self.framing.to_file_units(self._restore(output))
+            output = layout.unpack(output, 0).contiguous()
         return output.to(self._output_like.dtype), layout.unpack_state(state)
 
     def bits_per_vector(self, codes: Tensor) -> float:
@@ -208,6 +212,12 @@ class Quantizer(nn.Module, ABC):
     def gpu_saving_to_fit(self, data: Sequences, settings: FitSettings) -> float:
         """The same, for `fit`. A design in many small steps gains nothing."""
         return 0.0
+
+    def without_scales(self) -> Self:
+        """The same weights, for input whose column offsets and scales were taken out already."""
+        view = copy.copy(self)
+        view.framing = replace(self.framing, offsets=None, scales=None)
+        return view
 
     def prepare_export(self) -> None:
         """Work out whatever the search derives from the weights, which a graph could not."""
@@ -312,7 +322,7 @@ class Quantizer(nn.Module, ABC):
             codes = x.new_empty((layout.rows, layout.frames, self.stages), dtype=torch.int64)
         else:
             with full_precision(x.device):
-                z = self._normalise(layout.pack(x))
+                z = self._normalise(self.framing.to_model_units(layout.pack(x)))
                 codes, state = self._search(z, layout.mask, state, search)
         return layout.unpack(with_stages(codes, self.stages), ABSENT), layout.unpack_state(state)
 
@@ -324,7 +334,7 @@ class Quantizer(nn.Module, ABC):
             loss = self._forward(x.new_zeros((1, self.dim)), absent).loss
             codes = x.new_empty((*x.shape[:-1], self.stages), dtype=torch.int64)
             return Quantized(x.to(self._output_like.dtype), codes, loss)
-        packed, finite = layout.pack(x), None
+        packed, finite = self.framing.to_model_units(layout.pack(x)), None
         if self.training and not exporting():
             finite = is_finite(x.detach())
         else:
@@ -336,7 +346,7 @@ class Quantizer(nn.Module, ABC):
             loss = loss.add(mean_error(packed, expected, layout.mask), alpha=self.rate_penalty)
         if finite is not None:
             loss = loss / finite  # so that no gradient is finite either, and the step is skipped
-        quantized = (x - x.detach()).add_(layout.unpack(output, 0))
+        quantized = (x - x.detach()).add_(layout.unpack(self.framing.to_file_units(output), 0))
         return Quantized(quantized.to(self._output_like.dtype), layout.unpack(codes, ABSENT), loss)
 
     def _quantize(
