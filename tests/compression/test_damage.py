@@ -25,7 +25,7 @@ def sealed(fields, payloads):
     for payload in payloads:
         writer.add(payload)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Header, "parse", lambda content: None)
+        patch.setattr(Header, "parse", lambda content, version: None)
         patch.setattr(Header, "to_bytes", lambda self: fields)
         writer.finish(Header(0, ()), target)
     return target.getvalue()
@@ -59,8 +59,8 @@ def test_blocks_cannot_change_places(small_blocks):
 
 
 def test_a_newer_version_asks_for_an_upgrade():
-    start = b"NNVQ\2" + (23).to_bytes(6, "little") + (5).to_bytes(3, "little") + b"later"
-    with pytest.raises(InputError, match=r"newer format version 2.*upgrade"):
+    start = b"NNVQ\3" + (23).to_bytes(6, "little") + (5).to_bytes(3, "little") + b"later"
+    with pytest.raises(InputError, match=r"newer format version 3.*upgrade"):
         decompress(fitted("codebook"), start + zlib.crc32(start).to_bytes(4, "little"))
 
 

@@ -11,7 +11,7 @@ ROWS = np.random.default_rng(0).integers(0, 100, (11, 3))
 
 
 def read(path, skip=None, **framing):
-    x, mask = Reader(Framing(**framing)).read(path, skip=skip).padded(torch.empty(0))
+    x, mask = Reader(Framing(**framing)).read(path, skip=skip).sequences.padded(torch.empty(0))
     return [row[present].numpy() for row, present in zip(x, mask, strict=True)]
 
 
@@ -57,7 +57,7 @@ def test_audio_is_mixed_down_and_resampled_to_the_first_file(tmp_path):
     soundfile.write(tmp_path / "b.WAV", np.outer(tone(44100), [1.5, 0.5]), 44100, format="WAV")
     (tmp_path / "speakers.csv").write_text("a,Ann")
     reader = Reader(Framing(group=4))
-    x, _ = reader.read(tmp_path).padded(torch.empty(0))
+    x, _ = reader.read(tmp_path).sequences.padded(torch.empty(0))
     assert x.shape == (2, 1000, 4) and (x[0] - x[1])[10:-10].abs().max() < 2e-3
     assert reader.framing.sample_rate == 8000
     assert {"1 file(s) mixed down to mono", "1 file(s) resampled to 8000 Hz"} < set(reader.notes())

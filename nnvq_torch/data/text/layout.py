@@ -11,12 +11,13 @@ from nnvq_torch.data.framing import SEPARATORS, Framing
 from nnvq_torch.data.text.names import find_names
 from nnvq_torch.data.text.numbers import Marks, find_format, find_marks, is_number, is_word
 from nnvq_torch.data.text.records import Record, split_cells, split_records
-from nnvq_torch.data.text.rows import RowPattern
+from nnvq_torch.data.text.rows import RowPattern, is_comment
 from nnvq_torch.data.text.start import find_start, numbers_the_columns, refuse_doubtful_start
 from nnvq_torch.data.text.style import TextStyle
 from nnvq_torch.errors import InputError
 
-_PROBE_ROWS, _PROBE_CELLS, _MIN_PROBE_ROWS = 48, 1 << 11, 4
+_PROBE_ROWS, _PROBE_CELLS, _MIN_PROBE_ROWS = 40, 1 << 10, 4
+_BLANKS_HANDICAP = 0.75  # they split whatever tabs split, and a preamble's sentences too
 _UNSPLIT_NUMBERS = re.compile(r"[-+\d.eE,]*[\d.][;\t|, ]+[-+]?\d[-+\d.eE,;\t| ]*").fullmatch
 _HAS_LEADING_ZERO = re.compile(r"\s*0\d+\s*").fullmatch
 
@@ -81,6 +82,7 @@ def _probe(rows: list[Record]) -> list[Record]:
 def _find_separator(lines: list[str], decimal: str | None) -> str:
     """The one that leaves the most numbers standing alone. A single column gets an unused one."""
     lines = [line for line in lines if line.strip(' \r\n\t,;"')]
+    lines = [line for line in lines if not is_comment(line)] or lines
     probe = [lines[i] for i in _spread(len(lines), max(map(len, lines), default=0) // 8)]
     has_quotes = any('"' in line for line in probe)
     scores = {
@@ -104,7 +106,7 @@ def _separator_score(lines: list[str], separator: str) -> float:
     unsplit = sum(bool(_UNSPLIT_NUMBERS(cell)) for cell in others)
     if separator == " ":  # blanks also stand inside the dates and notes of other tables
         unsplit += width * sum(any(mark in cell for mark in ",;|") for cell in others)
-        return numbers - unsplit
+        return _BLANKS_HANDICAP * (numbers - unsplit)
     return max(numbers - unsplit, 0.5)
 
 
@@ -118,6 +120,7 @@ def _usual_width(rows: list[list[str]]) -> int:
 
 def _find_pattern(rows: list[list[str]], line_count: int) -> RowPattern:
     rows = [cells for cells in rows if any(map(is_number, cells))]
+    rows = [cells for cells in rows if not is_comment(cells[0])] or rows
     if not rows:
         raise InputError(f"its first {line_count:,} lines hold no rows of numbers")
     widest = max(map(len, rows))
@@ -174,8 +177,10 @@ def _find_style(
     endings = Counter(row.text[len(row.text.rstrip("\r\n")) :] for row in probe)
     newline = max(("\n", "\r\n", "\r"), key=endings.__getitem__)
     columns = [[row.cells[i] for row in probe if i < len(row.cells)] for i in range(width)]
+    thousands = "." if marks.decimal == "," else ","
     formats = [
-        find_format([cell.strip() for cell in cells if is_number(cell)]) for cells in columns
+        find_format([cell.strip().replace(thousands, "") for cell in cells if is_number(cell)])
+        for cells in columns
     ]
     later = [cell for cells in columns[1:] for cell in cells if cell]
     padded = bool(later) and all(cell.startswith(" ") for cell in later)

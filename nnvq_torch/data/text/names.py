@@ -4,19 +4,20 @@ import re
 
 from nnvq_torch.data.text.numbers import is_number, is_word
 from nnvq_torch.data.text.records import Record
-from nnvq_torch.data.text.rows import RowPattern
+from nnvq_torch.data.text.rows import RowPattern, is_comment
 
 _MAX_HEADER_ROWS = 8
 _COMMENT_MARK = re.compile(r"^\s*(#+|%|//)\s*(?=\w)")
 _IS_UNIT = re.compile(
     r"[(\[].*[)\]]|[°%‰]\S{0,3}|\w{1,4}/\S{1,4}|[munkµμhM]?(V|A|Pa|Hz|W|Wh|N|Ohm|Ω|bar|m|s|g)"
     r"|(?i:deg ?[cf]?|degrees?|rad|rpm|ppm|ppb|psi|dB|sec|lx|lux|volts?|units?|h+:mm.*|y+-mm.*)"
+    r"|\d+[sdn]"  # a column's width and type, in RDB files
 ).fullmatch
 
 
 def is_header(cells: list[str], pattern: RowPattern) -> bool:
     """Whether the cells could name the columns, or give their units."""
-    if not _fits(cells, pattern) and not _fits(_unmarked(cells), pattern):
+    if not _fits(cells, pattern) and not _fits(_unmarked(cells, pattern), pattern):
         return False
     words = pattern.words(cells)
     if not pattern.is_row(cells):
@@ -29,7 +30,7 @@ def find_names(above: list[Record], pattern: RowPattern, may_be_numbers: bool) -
     candidates: list[list[str]] = []
     adjoins = True
     for record in reversed(above[-_MAX_HEADER_ROWS:]):
-        cells = _unmarked([cell.strip().strip("'") for cell in record.cells])
+        cells = _unmarked([cell.strip().strip("'") for cell in record.cells], pattern)
         if not any(cells):
             if candidates:
                 break
@@ -37,19 +38,21 @@ def find_names(above: list[Record], pattern: RowPattern, may_be_numbers: bool) -
             continue
         while len(cells) > pattern.width and not cells[-1]:
             cells.pop()
-        if 2 < pattern.width == len(cells) + 1 and pattern.width - 1 in pattern.numeric:
+        has_row_names = pattern.width - 1 in pattern.numeric or record.text.startswith('"')
+        if 2 < pattern.width == len(cells) + 1 and has_row_names and pattern.is_last_filled:
             cells.insert(0, "")  # R gives its column of row names none
         is_numeric = not any(map(is_word, cells))
         if is_numeric and not (may_be_numbers and pattern.width > 1 and record is above[-1]):
             continue
-        if _fits(cells, pattern) and (adjoins or len(cells) == pattern.width):
+        is_prose = not adjoins or is_comment(record.text)  # unless it has just the right width
+        if _fits(cells, pattern) and (not is_prose or len(cells) == pattern.width):
             candidates.append(cells)
     return sorted(candidates, key=lambda cells: -_likeness(cells, pattern))
 
 
-def _unmarked(cells: list[str]) -> list[str]:
+def _unmarked(cells: list[str], pattern: RowPattern) -> list[str]:
     """Without the comment mark that NumPy and others put before a header."""
-    if len(cells) > 1 and cells[0] == "#" and "" not in cells:
+    if len(cells) == pattern.width + 1 and cells[0] == "#" and cells[-1]:
         return cells[1:]
     return [_COMMENT_MARK.sub("", cell) for cell in cells[:1]] + cells[1:]
 

@@ -17,6 +17,7 @@ _IS_PLAIN = re.compile(_PLAIN).fullmatch
 _IS_GROUPED = re.compile(
     r"[-+]?[1-9]\d{0,2}([,'\u2019\xa0\u202f])\d{3}(\1\d{3})*(\.\d*)?"
 ).fullmatch
+_MAY_BE_NUMBER = re.compile(r"[-+(\s\N{MINUS SIGN}]*[\d.,][^:]*").fullmatch
 _NEGATIVE = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-|\N{MINUS SIGN}(.*)")
 _FORTRAN_EXPONENT = re.compile(r"(?<=\d)[dD](?=[-+]\d+$)")
 _SWAP_MARKS = str.maketrans(",.", ".,")
@@ -66,14 +67,16 @@ class Marks(NamedTuple):
 
 def is_number(cell: str) -> bool:
     """Whether the cell is a number with either decimal mark."""
-    if cell.endswith(","):  # a separator, not a mark
+    if _IS_PLAIN(cell):
+        return True
+    if not _MAY_BE_NUMBER(cell) or cell.endswith(","):  # a separator, not a mark
         return False
     return not (math.isnan(Marks(".").number(cell)) and math.isnan(Marks(",").number(cell)))
 
 
 def is_word(cell: str) -> bool:
     """Whether the cell is neither a number nor a way to say that there is none."""
-    return not _IS_NO_VALUE(cell) and not is_number(cell)
+    return not is_number(cell) and not _IS_NO_VALUE(cell)
 
 
 def find_marks(cells: Iterable[str], decimal: str | None) -> Marks:

@@ -18,7 +18,7 @@ from nnvq_torch.data.table import TableSource
 from nnvq_torch.data.text.layout import find_layout
 from nnvq_torch.data.text.numbers import NO_VALUE
 from nnvq_torch.data.text.records import MAX_RECORD_CHARACTERS, Chunk, split_lines, unclosed_quote
-from nnvq_torch.data.text.rows import COMMENT
+from nnvq_torch.data.text.rows import COMMENT, is_comment
 from nnvq_torch.data.text.style import to_unicode
 from nnvq_torch.errors import InputError
 
@@ -27,6 +27,7 @@ Ints = NDArray[np.int64]
 # Any other encoding that extends ASCII comes back byte for byte too; only its names look wrong.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 _ENCODING_BYTES = 1 << 16
+_WITHOUT_DIGITS = str.maketrans("", "", "0123456789")
 _BYTE_ORDER_MARK = "\ufeff"
 # The layout is found in the first lines with numbers, after a preamble of any likely size.
 _SAMPLE_LINES, _SAMPLE_CHARACTERS, _MIN_SAMPLE_LINES = 400, 1 << 15, 16
@@ -67,15 +68,16 @@ class TextTable(TableSource):
         return to_unicode(text + end)
 
     def _read_sample(self, skipped: int) -> str:
-        """Lines until the last of them look alike, as rows do and a preamble's lines do not."""
+        """Lines until most of them are rich in digits, as rows are and a preamble is not."""
         lines: list[str] = []
-        alike = size = 0
+        rich = size = 0
         while len(lines) < skipped + _MAX_PREAMBLE_LINES and (line := self._read(0)):
             lines.append(line)
-            if len(lines) > skipped and 4 * sum(map(line.count, "0123456789")) > len(line) / 2:
-                alike, size = alike + 1, size + len(line)
-            is_ample = alike >= _SAMPLE_LINES or size >= _SAMPLE_CHARACTERS
-            if is_ample and alike >= _MIN_SAMPLE_LINES and 2 * alike > len(lines) - skipped:
+            digits = len(line) - len(line.translate(_WITHOUT_DIGITS))
+            if len(lines) > skipped and 8 * digits > len(line) and not is_comment(line):
+                rich, size = rich + 1, size + len(line)
+            is_ample = rich >= _SAMPLE_LINES or size >= _SAMPLE_CHARACTERS
+            if is_ample and rich >= _MIN_SAMPLE_LINES and 2 * rich > len(lines) - skipped:
                 break
         return "".join(lines)
 

@@ -36,7 +36,7 @@ def split_lines(text: str) -> list[str]:
 def split_cells(text: str, separator: str) -> list[str]:
     """The cells of one record."""
     text = _single_spaced(text) if separator == " " else text
-    return next(csv.reader(split_lines(text), delimiter=separator), [])
+    return next(csv.reader(split_lines(text) if '"' in text else [text], delimiter=separator), [])
 
 
 def split_records(lines: list[str], separator: str) -> list[Record]:

@@ -11,7 +11,7 @@ from nnvq_torch.data.columns import find_clocks
 from nnvq_torch.data.text.numbers import Marks, is_number, is_word
 
 COMMENT = r"\s*(#|%|//|!|;)"
-_IS_COMMENT = re.compile(COMMENT).match
+is_comment = re.compile(COMMENT).match
 _HAS_DATE_OR_TIME = re.compile(
     r"\d[-/.]\d\d?[-/.]\d|\d:\d\d|\d[ -][^\W\d]{3,}[ -]\d|[^\W\d]{3,} \d+,? \d{4}"
 ).search
@@ -30,6 +30,7 @@ class RowPattern:
     numeric: list[int]  # the columns that hold numbers
     stamps: frozenset[str]  # the forms of the first column's dates or times, if it holds such
     starts_with_clock: bool
+    is_last_filled: bool  # or else the rows end in a separator, or in rare remarks
 
     @classmethod
     def of(cls, rows: list[list[str]]) -> Self:
@@ -45,7 +46,13 @@ class RowPattern:
         forms = [form for form, count in Counter(stamps).items() if 20 * count > len(stamps)]
         first = np.array([Marks().number(cell.replace(",", ".")) for cell in columns[0]])
         ticks = 0 in numeric and find_clocks(first[~np.isnan(first), None])[1][0] >= 0.9
-        return cls(len(columns), numeric, frozenset(forms * is_stamped), is_stamped or bool(ticks))
+        return cls(
+            len(columns),
+            numeric,
+            frozenset(forms if is_stamped else []),
+            starts_with_clock=is_stamped or bool(ticks),
+            is_last_filled=all(columns[-1][len(rows) // 2 :]),
+        )
 
     def has_number(self, cells: list[str]) -> bool:
         """Whether a number stands where one belongs."""
@@ -64,7 +71,7 @@ class RowPattern:
             return True
         is_labelled = is_word(first) and (self.starts_with_clock or 0 in self.numeric)
         is_full = len(cells) == self.width
-        if _IS_COMMENT(first) and is_word(first) and (is_labelled or not is_full):
+        if is_comment(first) and is_word(first) and (is_labelled or not is_full):
             return False
         if is_labelled and self.starts_with_clock and not _DIGITS.search(first):
             return False
