@@ -39,6 +39,19 @@ def unchanged(path: Path) -> Iterator[None]:
     version.check()
 
 
+@contextmanager
+def utf8_name(path: Path) -> Iterator[str]:
+    """A name for an existing file or folder, for libraries that take only UTF-8."""
+    if os.fsencode(path) == str(path).encode(errors="replace"):
+        yield str(path)
+        return
+    descriptor = os.open(path, os.O_RDONLY)  # other names occur only on Unix
+    try:
+        yield f"/dev/fd/{descriptor}"
+    finally:
+        os.close(descriptor)
+
+
 def write_whole(path: Path, content: bytes) -> None:
     """Write `content` through `whole_file`."""
     with whole_file(path) as temporary:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from nnvq_torch.errors import InputError
-from nnvq_torch.files import write_whole
+from nnvq_torch.files import utf8_name, write_whole
 
 FORMAT_VERSION = 2
 _KEY = "nnvq_torch"  # one key, because safetensors writes several in no fixed order
@@ -61,11 +60,8 @@ def is_tensor_file(path: Path) -> bool:
 @contextmanager
 def open_safetensors(path: Path) -> Iterator[Any]:
     """Any safetensors file, mapped."""
-    with path.open("rb") as raw:
-        # safetensors takes only names that are UTF-8, and others occur only on Unix.
-        is_utf8 = os.fsencode(path) == str(path).encode(errors="replace")
-        with safetensors.safe_open(path if is_utf8 else f"/dev/fd/{raw.fileno()}", "pt") as file:
-            yield file
+    with utf8_name(path) as name, safetensors.safe_open(name, "pt") as file:
+        yield file
 
 
 def _is_truncated(path: Path, error: Exception) -> bool:

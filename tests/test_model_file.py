@@ -74,6 +74,8 @@ def test_a_cut_or_flipped_file_never_loads_wrongly(tmp_path_factory, place, bit)
         (lambda h, t: h["arguments"].update(dim=8000), "should be .*8000"),
         (lambda h, t: h["arguments"].update(hidden=10**12), "hidden must be"),
         (lambda h, t: h["arguments"].update(colour=1), "colour"),
+        (lambda h, t: h["framing"].update(columns=3), "columns must be a list"),
+        (lambda h, t: h["framing"].update(offsets=[0.0], scales=[1.0]), "1 scales do not fit"),
         (lambda h, t: t.pop("head.direct.bias"), r"head\.direct\.bias .* is absent"),
         (lambda h, t: t["units.spread"].fill_(torch.inf), "NaN or infinity"),
     ],

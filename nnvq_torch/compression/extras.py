@@ -27,8 +27,8 @@ class Extras(NamedTuple):
     """The fields of a `Block`, but for its values."""
 
     is_gap: NDArray[np.bool_] | None = None  # [sequences, rows, coded columns]
-    gaps: Cells | None = None
-    kept: Cells | None = None
+    gaps: Cells = None
+    kept: Cells = None
     lines: Lines | None = None
     precision: Precision | None = None
 

@@ -15,7 +15,7 @@ from nnvq_torch.metrics import Fidelity, RunningError
 MIN_ARRAY_ROWS = 16  # the mean of fewer says nothing of how well they were coded
 # A codebook gains a few tenths of a dB even on data that it does not reach at all.
 _RUINED_DB = 0.5
-_OTHER_SCALE = 3  # times the training data's, or less than its reciprocal
+_USUAL_SCALES = 1 / 3, 1.5  # the model's standard deviation, over that of data that suits it
 
 
 def counts_by_column(kind: Kind, framing: Framing) -> bool:
@@ -86,12 +86,11 @@ class Quality:
             places = f"it lies around {mean:.7g}, and {own} around {own_mean:.7g}"
             return f"as it is offset: {places}: {retrain}"
         more_bits = "train with more bits (model.stages)"
-        if not std / _OTHER_SCALE < own_std < std * _OTHER_SCALE:
+        if not std * _USUAL_SCALES[0] < own_std < std * _USUAL_SCALES[1]:
             return (
                 f"as its scale differs: its standard deviation is {std:.3g}, and that of {own} "
                 f"{own_std:.3g}: {retrain}, or if this one was, {more_bits}"
             )
-        return (
-            f"as the model has too few bits for it: {more_bits}, "
-            "or without the column (data.columns), which keeps it exactly"
-        )
+        if self._by_column:
+            more_bits += ", or without the column (data.columns), which keeps it exactly"
+        return f"as the model has too few bits for it: {more_bits}"

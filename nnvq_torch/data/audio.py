@@ -85,7 +85,7 @@ class Recording:
         signs *= signs[0]
         if self._signs @ products @ self._signs < _CANCELLED * (signs @ products @ signs):
             self._signs = signs
-        return block @ (self._signs / self.channels)[:, None]
+        return block @ (self._signs[:, None] / self.channels).astype(np.float32)
 
     def _check_mp3_ended(self) -> None:
         """Without a Xing or Info frame, libsndfile guesses the length, and stops at its guess."""
@@ -159,8 +159,8 @@ def open_audio(path: Path) -> Iterator[Recording]:
         ):
             yield Recording(path, file)
     except soundfile.LibsndfileError as error:
-        with path.open("rb") as raw:
-            is_aac = raw.read(8)[4:] == b"ftyp" or path.suffix.lower() in _AAC_SUFFIXES
+        with path.open("rb") as start:
+            is_aac = start.read(8)[4:] == b"ftyp" or path.suffix.lower() in _AAC_SUFFIXES
         if is_aac:
             raise InputError(
                 f"{path} is AAC or MP4, which cannot be read: convert it to WAV or FLAC first, "

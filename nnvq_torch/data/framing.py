@@ -83,7 +83,9 @@ class Framing(ReadOptions):
         """A model's framing, with some of `FILE_OPTIONS` set otherwise."""
         for name in options.keys() - FILE_OPTIONS:
             raise InputError(f"the options for reading are {', '.join(FILE_OPTIONS)}, not {name}")
-        forgotten = {"header": None, "positions": None} if "columns" in options else {}
+        forgotten: dict[str, Any] = (
+            {"header": None, "positions": None} if "columns" in options else {}
+        )
         return replace(self, **forgotten, **options)
 
     def to_model_units(self, x: "Tensor") -> "Tensor":

@@ -12,8 +12,8 @@ from nnvq_torch.data.sequences import MAX_MAGNITUDE
 
 _SAMPLE_ROWS = 1 << 12
 # A column's usual range leaves out a few distinct values at each end, which may be fill values.
-_TRIMMED = 3
-_MIN_DISTINCT = 12
+_MAX_TRIMMED, _DISTINCT_FOR_EACH_TRIMMED = 3, 12
+_MIN_ROWS = 12
 _REACH = 3  # how many times that range a value must lie beyond it to be an outlier
 
 
@@ -34,17 +34,20 @@ def usual_bounds(values: NDArray[Any]) -> NDArray[np.float64]:
 
     They are NaN for a column with too few distinct values to tell.
     """
-    if len(values) < _MIN_DISTINCT:
+    if len(values) < _MIN_ROWS:
         return np.full((2, values.shape[1]), np.nan)
     # An odd step, since signals often repeat in powers of two.
     ordered = np.sort(values[:: len(values) // _SAMPLE_ROWS | 1].T.astype(np.float64))
-    ranks = np.cumsum(np.diff(ordered, prepend=ordered[:, :1]) > 0, 1)  # NaN sorts last
+    steps = np.diff(ordered, prepend=ordered[:, :1])  # NaN sorts last
+    ranks = np.cumsum(steps > 0, 1)
     top = ranks[:, -1:]
+    trimmed = np.clip(top // _DISTINCT_FOR_EACH_TRIMMED, 1, _MAX_TRIMMED)
     low, high = (
         np.take_along_axis(ordered, (ranks >= rank).argmax(1)[:, None], 1)
-        for rank in (_TRIMMED, top - _TRIMMED)
+        for rank in (trimmed, top - trimmed)
     )
-    reach = np.where(top + 1 >= _MIN_DISTINCT, _REACH * (high - low), np.nan)
+    least_step = np.where(steps > 0, steps, np.inf).min(1, keepdims=True)  # a flag's whole range
+    reach = np.where(top >= 2, _REACH * np.maximum(high - low, least_step), np.nan)
     return np.hstack([low - reach, high + reach]).T
 
 

@@ -17,6 +17,7 @@ from nnvq_torch.data.text.style import TextStyle
 MAX_COLUMNS = 1 << 16
 
 # A flat run of values that are not coded: a pyarrow array of text for a table, else a NumPy array.
+# None stands for an empty one.
 Cells = Any
 
 
@@ -135,8 +136,8 @@ class Block:
     """Consecutive rows of one or more sequences."""
 
     values: NDArray[Any]  # [sequences, rows, coded columns], with NaN in the gaps
-    gaps: Cells | None = None  # what stands in each gap, in the order of `values`
-    kept: Cells | None = None  # [kept columns, sequences, rows]
+    gaps: Cells = None  # what stands in each gap, in the order of `values`
+    kept: Cells = None  # [kept columns, sequences, rows]
     lines: Lines | None = None
     precision: Precision | None = None  # to which decoded values have been rounded
     share_done: float = 1.0  # of the input, after this block

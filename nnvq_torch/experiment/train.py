@@ -24,7 +24,7 @@ from nnvq_torch.experiment.config import Config
 from nnvq_torch.experiment.plots import figures, write_figures
 from nnvq_torch.experiment.report import fit_baseline, measure, picture_sample
 from nnvq_torch.experiment.run_folder import RunFolder
-from nnvq_torch.files import write_whole
+from nnvq_torch.files import utf8_name, write_whole
 from nnvq_torch.model_file import Saved, save
 from nnvq_torch.quantizers.progress import Callback, Snapshot
 from nnvq_torch.quantizers.settings import FitSettings
@@ -67,7 +67,8 @@ def train(config: Config, say: Callable[[str], object]) -> dict[str, Any] | None
         if snapshot is not None:
             say(f"resuming from step {snapshot.notes['step']}")
         sample = picture_sample(corpus.train, model)
-        board = stack.enter_context(closing(TensorBoard(folder.path, model, sample)))
+        log_dir = stack.enter_context(utf8_name(folder.path))
+        board = stack.enter_context(closing(TensorBoard(log_dir, model, sample)))
         started = time.perf_counter()
         with closing(ProgressBar()) as bar:
             fit([bar, board])

@@ -3,14 +3,17 @@ import io
 import tracemalloc
 import zlib
 from dataclasses import replace
+from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nnvq_torch import InputError, compress, decompress, load, save
+from nnvq_torch import InputError, compress, compress_file, decompress, decompress_file, load, save
 from nnvq_torch.compression.container import ContainerReader, ContainerWriter
 from nnvq_torch.compression.header import Header
+from nnvq_torch.entropy.bits import Cursor, number_bytes
 from tests.support import fitted, signal
 
 
@@ -109,7 +112,9 @@ def edited(content, edits, first=0):
 @pytest.mark.parametrize("kind", ["predictive-stages", "genetic-tree"])
 def test_any_content_under_right_checksums_decodes_or_is_refused(kind):
     model, decoded = fitted(kind), []
-    header, (payload,) = opened(compress(model, signal(1, 20)[0].repeat(3, 1) * 0.1))
+    header, (payload,) = opened(
+        compress(model, signal(1, 20)[0].repeat(3, 1) * 0.1, allow_poor=True)
+    )
 
     @settings(max_examples=150)
     @given(st.just([]) | EDITS, EDITS)
@@ -121,6 +126,41 @@ def test_any_content_under_right_checksums_decodes_or_is_refused(kind):
 
     fuzz()
     assert set(decoded) == {False, True}  # or no edit got as far as the decoder
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".npy"])
+def test_any_extras_under_right_checksums_are_written_or_refused(suffix):
+    model, written = fitted("codebook"), []
+    lines = [
+        f"{i / 8},12:{i:02},{a:.2f},{b:.2f},{c:.2f},{d:.2f}"
+        for i, (a, b, c, d) in enumerate(signal(1, 30)[0])
+    ]
+    lines[5:7] = ["# paused", "0.75,12:06,,1.00"]
+    Path("x.csv").write_text(
+        "\n".join(line.replace("12:", "12") if suffix == ".npy" else line for line in lines)
+    )
+    compress_file(model, "x.csv", "x.nnvq", allow_poor=True)
+    header, (payload,) = opened(Path("x.nnvq").read_bytes())
+    cursor = Cursor(payload)
+    size, packed = cursor.number("", 0, 9999), cursor.take(cursor.number("", 0, 9999))
+    extras, codes = (
+        pa.decompress(packed, size, "zstd", asbytes=True),
+        bytes(cursor.take(len(cursor))),
+    )
+
+    @settings(max_examples=120)
+    @given(EDITS)
+    def fuzz(edits):
+        content = edited(extras, edits)
+        packed = pa.compress(content, "zstd", asbytes=True)
+        block = number_bytes(len(content), len(packed)) + packed + codes
+        Path("x.nnvq").write_bytes(sealed(header.to_bytes(), [block]))
+        with contextlib.suppress(InputError):
+            decompress_file(model, "x.nnvq", f"y{suffix}", force=True)
+            written.append(content != extras)
+
+    fuzz()
+    assert set(written) == {False, True}  # or no edit got as far as the writer
 
 
 def test_damage_to_a_model_file_is_named(tmp_path):

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nnvq_torch import CodebookVQ, PredictiveNNVQ, compress, decompress, load, save, snr_db
+from nnvq_torch import (
+    CodebookVQ,
+    PredictiveNNVQ,
+    compress,
+    decompress,
+    decompress_file,
+    load,
+    save,
+    snr_db,
+)
 from nnvq_torch.compression.coders.segments import Segments, plan_segments
 from tests.support import DIM, KINDS, fitted, quick_fit, signal
 
@@ -88,6 +98,19 @@ def test_any_array_gives_the_same_bytes():
     assert decompress(model, compress(model, x.double())).dtype == torch.float64
 
 
+def test_gaps_and_constants_come_back_as_they_were():
+    model, x = fitted("predictive"), signal(1, 200)[0]
+    x[50:60], x[99, 1], x[120, 2], x[:, 3] = torch.nan, -torch.inf, 3e38, 0.25
+    data = compress(model, x)
+    y, is_coded = decompress(model, data), x.abs() < 1e30
+    torch.testing.assert_close(y[~is_coded], x[~is_coded], equal_nan=True, rtol=0, atol=0)
+    assert y[is_coded].isfinite().all() and (y[:, 3] == 0.25).all() and snr_db(x[:, 0], y[:, 0]) > 4
+    torch.testing.assert_close(
+        decompress(model, data, start=55, stop=121), y[55:121], equal_nan=True
+    )
+    assert decompress(model, compress(model, x * 100, allow_poor=True)).shape == x.shape
+
+
 def test_one_codeword_is_a_model_too():
     model = CodebookVQ(DIM, 1).fit(signal(1, 50))
     assert torch.equal(
@@ -100,7 +123,9 @@ def test_one_codeword_is_a_model_too():
     [
         (lambda m, d: compress(m, torch.zeros(9)), r"\[T, 4\], got shape \(9,\)"),
         (lambda m, d: compress(m, torch.zeros(2, 9, 4)), r"\[T, 4\]"),
-        (lambda m, d: compress(m, torch.full((9, 4), torch.nan)), r"NaN at index \[0, 0\]"),
+        (lambda m, d: compress(m, signal(1, 99)[0] + 100), "no better than its mean.*offset"),
+        (lambda m, d: compress(m, signal(1, 99)[0] * 100), "no better than its mean.*scale"),
+        (lambda m, d: compress(load("speech-low"), torch.full((9,), torch.nan)), "holds NaN"),
         (lambda m, d: compress(m, torch.zeros(9, 4), beam=0), "beam"),
         (lambda m, d: compress("model", torch.zeros(9, 4)), "model must be"),
         (lambda m, d: decompress(m, "file.nnvq"), "must be bytes"),
@@ -115,6 +140,21 @@ def test_bad_arguments(call, message):
         call(model, compress(model, torch.zeros(9, 4)))
 
 
+@pytest.mark.parametrize("name", ["v1-text", "v2-text"])
+def test_golden_tables_are_written_as_they_were(name):
+    model = load(
+        GOLDEN / ("v1-predictive.safetensors" if name == "v1-text" else "v2-table.safetensors")
+    )
+    decompress_file(model, GOLDEN / f"{name}.nnvq", "y.csv")
+    found, expected = (
+        re.split(rb"(-?[\d.]+)", p.read_bytes()) for p in (Path("y.csv"), GOLDEN / f"{name}.csv")
+    )
+    assert found[::2] == expected[::2]
+    np.testing.assert_allclose(
+        np.array(found[1::2], float), np.array(expected[1::2], float), atol=1e-4
+    )
+
+
 @pytest.mark.parametrize(
     ("name", "case"), json.loads((GOLDEN / "compressed.json").read_text()).items()
 )
@@ -123,4 +163,6 @@ def test_golden_files_decode_as_they_did(name, case, device):
     decoded = decompress(model, (GOLDEN / name).read_bytes()).cpu()
     assert list(decoded.shape) == case["shape"]
     found = decoded.flatten()[:: case["every"]]
-    torch.testing.assert_close(found, torch.tensor(case["values"]).to(found), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        found, found.new_tensor(case["values"]), atol=1e-4, rtol=0, equal_nan=True
+    )

@@ -1,11 +1,16 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import soundfile
 import torch
 
+from nnvq_torch import CodebookVQ, save
 from nnvq_torch.data.dataset import Reader
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.mel import mel_filters
+from nnvq_torch.data.scaling import training_vectors
+from nnvq_torch.data.sequences import Sequences
 
 ROWS = np.random.default_rng(0).integers(0, 100, (11, 3))
 
@@ -85,8 +90,12 @@ def _cut(path):
         ("a.npy", lambda p: np.save(p, ROWS + 1j), "real numbers"),
         ("a.npy", lambda p: np.save(p, np.zeros((0, 3))), "is empty"),
         ("a.npy", lambda p: np.save(p, 3.0), "a single number"),
-        ("a.npy", lambda p: np.save(p, [[1, 2], [3, np.nan]]), r"NaN at index \[1, 1\]"),
-        ("a.npy", lambda p: np.save(p, [[1e300]]), "1e.300"),
+        ("a.npz", lambda p: p.write_text("text"), "damaged"),
+        ("a.npz", lambda p: np.savez(p, np.array([{}, {}])), "not a .npz file of numbers"),
+        ("a.npz", lambda p: np.savez(p, a=ROWS, b=ROWS), "'a', 'b': name one in data.array"),
+        ("a.safetensors", lambda p: p.write_text("text"), "damaged"),
+        ("a.parquet", lambda p: p.write_text("text"), "not Parquet"),
+        ("a.m4a", lambda p: p.write_bytes(b"\0\0\0\x20ftypM4A " + bytes(99)), "AAC.*convert it"),
         ("a.wav", lambda p: p.write_text("text"), "damaged or not audio"),
         ("a.wav", lambda p: (soundfile.write(p, tone(8000), 8000), _cut(p)), "ends after"),
         ("a.flac", lambda p: (soundfile.write(p, tone(48000), 48000), _cut(p)), "damaged"),
@@ -100,6 +109,72 @@ def test_bad_files_are_named(tmp_path, name, write, message):
     write(tmp_path / name)
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
         read(tmp_path / name)
+
+
+def test_gaps_keep_their_rows_and_training_leaves_them_out(tmp_path, either_way):
+    x = ROWS.astype(float)
+    x[2], x[5, 0], x[7, 1] = np.nan, -9999, 1e300
+    np.save(tmp_path / "a.npy", x)
+    data = Reader(Framing(missing=[-9999])).read(tmp_path)
+    assert np.array_equal(data.sequences.tensors()[0].isnan().numpy(), ~(abs(x) < 999))
+    (vectors,) = training_vectors(data.sequences, Framing(), data.has_gaps).tensors()
+    assert vectors.tolist() == np.delete(ROWS, [2, 5, 7], 0).tolist()
+
+
+def test_sensors_that_take_turns_are_bridged_for_training():
+    x = np.array([[[0, np.nan], [np.nan, 10], [2, np.nan], [np.nan, np.nan], [np.nan, 40]]])
+    (vectors,) = training_vectors(Sequences.from_arrays([x], 2), Framing(), True).tensors()
+    assert vectors.tolist() == [[0, 10], [1, 10], [2, 20], [2, 40]]
+
+
+def test_a_fill_value_in_an_array_is_found_but_a_spike_is_not_one(tmp_path):
+    x = np.random.default_rng(0).normal(size=(2000, 2))
+    x[::100, 0], x[55, 1] = -9999, 500
+    np.save(tmp_path / "a.npy", x)
+    assert np.array_equal(np.isnan(read(tmp_path)[0]), x == -9999)
+
+
+def test_every_entry_of_a_folder_is_read_or_counted(tmp_path):
+    for name in ("data/~a.npy", "data/.b.npy", "data/~$c.npy", "elsewhere/d.npy"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        np.save(tmp_path / name, ROWS)
+    for name, target in [("linked", "elsewhere"), ("loop", "data"), ("broken.npy", "nowhere")]:
+        (tmp_path / "data" / name).symlink_to(tmp_path / target)
+    save(CodebookVQ(3, 2).fit(ROWS), tmp_path / "data" / "model.safetensors")
+    reader = Reader(Framing())
+    assert len(reader.read(tmp_path / "data").sequences) == 2
+    notes = "".join(reader.notes())
+    assert sum(int(note.split()[0]) for note in reader.notes()) == 5
+    assert all(word in notes for word in ("hidden", "broken links", "read already", "models"))
+
+
+def test_an_unreadable_folder_is_counted(tmp_path, monkeypatch):
+    def iterdir(folder, usual=Path.iterdir):
+        if folder.name == "locked":
+            raise PermissionError
+        return usual(folder)
+
+    (tmp_path / "locked").mkdir()
+    np.save(tmp_path / "a.npy", ROWS)
+    monkeypatch.setattr(Path, "iterdir", iterdir)  # a mode would not stop the superuser
+    reader = Reader(Framing())
+    assert len(reader.read(tmp_path).sequences) == 1 and "unreadable" in reader.notes()[0]
+
+
+@pytest.mark.parametrize("rate", [16000, 22050])
+def test_mp3_in_blocks_is_as_in_one_call(tmp_path, rate, monkeypatch):
+    monkeypatch.setattr("nnvq_torch.data.audio._BLOCK_VALUES", 3000)
+    soundfile.write(tmp_path / "a.mp3", np.random.default_rng(0).uniform(-0.5, 0.5, 20_000), rate)
+    whole = soundfile.read(tmp_path / "a.mp3", dtype="float32", always_2d=True)[0]
+    np.testing.assert_allclose(read(tmp_path)[0], whole, atol=1e-6)
+
+
+def test_flac_need_not_state_its_length(tmp_path):
+    soundfile.write(tmp_path / "a.flac", tone(8000), 8000)
+    content = bytearray((tmp_path / "a.flac").read_bytes())
+    content[22:26] = bytes(4)  # the number of samples, in STREAMINFO
+    (tmp_path / "a.flac").write_bytes(content)
+    np.testing.assert_allclose(read(tmp_path)[0][:, 0], tone(8000), atol=1e-4)
 
 
 def test_files_must_agree_on_the_dimension(tmp_path):

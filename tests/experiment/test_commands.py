@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+from pathlib import Path
 
 import filelock
 import numpy as np
@@ -8,7 +10,7 @@ import soundfile
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from nnvq_torch import load
+from nnvq_torch import compress, decompress, load, read_sequences, snr_db
 from nnvq_torch.cli import main
 from nnvq_torch.experiment.callbacks import ProgressBar
 from tests.support import signal
@@ -114,6 +116,63 @@ def test_nothing_is_overwritten_unasked(run, tmp_path, capsys):
     assert (copy / "notes.txt").read_text() == "mine" and len(list(copy.glob("events.*"))) == 1
 
 
+def test_a_model_stays_until_its_replacement_is_complete(run, tmp_path, monkeypatch, capsys):
+    copy = shutil.copytree(run, tmp_path / "copy", ignore=shutil.ignore_patterns("*-plots"))
+    before = {path.name: path.read_bytes() for path in copy.iterdir()}
+    job = *SMALL, "out=copy", "overwrite=true", "seed=1"
+    interrupt_at(monkeypatch, 25, *job)
+    assert {name: (copy / name).read_bytes() for name in before} == before
+    assert main(["train", *job]) == 0 and "resuming from step 20" in capsys.readouterr().err
+    assert (copy / "model.safetensors").read_bytes() != before["model.safetensors"]
+    assert evaluate(capsys, "copy") == json.loads((copy / "metrics.json").read_text())
+    assert not (copy / "replacement").exists() and len(list(copy.glob("events.*"))) == 2
+
+
+def test_a_run_may_have_the_name_of_a_built_in_model(run, capsys):
+    shutil.copytree(run, "speech-low")
+    assert evaluate(capsys, "./speech-low")["model"] == "PredictiveNNVQ"
+    assert type(load("speech-low")).__name__ == "SpeechCodec" and load("./speech-low").dim == 4
+
+
+def test_a_table_trains_on_each_columns_own_scale(capsys):
+    x = signal(1, 1500, 3)[0].double().numpy() * [1e3, 1e-3, 0.01] + [0, 0, 5.4e6]
+    lines = [f"{i},{a:.0f},{b:.5f},{c:.4f},7" for i, (a, b, c) in enumerate(x)]
+    for row in range(50, 1500, 100):
+        lines[row] = f"{row},-9999999,,{x[row, 2]:.4f},7"
+    name = os.fsdecode(b"caf\xe9.csv")  # which is not UTF-8
+    Path(name).write_text("\n".join(["frame,lux,tilt,north,site", *lines]))
+    job = "train", "vectors", "model.type=lbg", "model.codebook_size=64", f"out={name}.run"
+    assert main([*job, f"data.train={name}"]) == 0
+    assert "worst column" in capsys.readouterr().out
+    metrics = evaluate(capsys, f"{name}.run")
+    assert 9 < metrics["worst_column_snr_db"] <= metrics["snr_db"] < 20
+    assert metrics["largest_error_column"] == "lux" and 100 < metrics["largest_error"] < 9000
+
+    model = load(f"{name}.run")
+    rows = read_sequences(name, missing=[-9999999])[0][:50]
+    assert snr_db(rows[:, 1], model.decode(model.encode(rows))[:, 1]) > 9
+    assert snr_db(rows[:, 1], model(rows).quantized[:, 1]) > 9
+    assert snr_db(rows[:, 2], decompress(model, compress(model, rows))[:, 2]) > 9
+
+    # A column that never varied in training cannot be coded, so it is kept.
+    Path(name).write_text(Path(name).read_text().replace(",7\n", ",8.5\n", 700))
+    options = "--model", f"{name}.run"
+    assert main(["compress", name, "x.nnvq", *options]) == 0
+    assert main(["decompress", "x.nnvq", "y.csv", *options]) == 0
+    sites = [line.split(",")[-1] for line in Path("y.csv").read_text().splitlines()[1:]]
+    assert sites == ["8.5"] * 700 + ["7"] * 800
+    assert model.fit(signal(1, 99)).framing.scales is None
+
+
+def test_the_figure_for_audio_counts_what_resampling_lost(capsys):
+    time = np.arange(16000) / 16000
+    tones = 0.3 * np.sin(2 * np.pi * 300 * time) + 0.3 * np.sin(2 * np.pi * 6500 * time)
+    soundfile.write("a.wav", tones, 16000)
+    assert main(["train", "waveform", "data.train=a.wav", "model.type=lbg"]) == 0
+    metrics = evaluate(capsys, "runs/waveform")
+    assert metrics["snr_db"] == pytest.approx(3, abs=0.2) and metrics["coded_snr_db"] > 20
+
+
 def test_a_model_file_reads_new_data_as_it_was_trained_to(capsys):
     samples = signal(1, 8000).flatten().numpy() / 20
     soundfile.write("a.wav", samples, 8000)
@@ -155,8 +214,9 @@ def test_a_tree_trains_and_reports_its_huffman_rate(config, capsys, tmp_path):
         ("model.dim=5", "model.dim is 5, but the data has dimension 4"),
         ("data.gauss_markov.a=1.5", "data.gauss_markov.a"),
         ("data.train=missing.npy", "missing.npy: no such file"),
-        ("data.train=nan.npy", "nan.npy holds NaN"),
+        ("data.train=nan.npy", "holds only gaps"),
         ("data.train=wide.npy", "too few"),
+        ("data.train=channels.npy", "transpose it"),
         ("data.test=wide.npy", "dimension 5, but 4 is needed"),
         ("out=nan.npy", "not a folder"),
         ("device=tpu", "device must be"),
@@ -166,6 +226,7 @@ def test_a_tree_trains_and_reports_its_huffman_rate(config, capsys, tmp_path):
 )
 def test_bad_input_gets_one_line_before_anything_is_written(overrides, message, capsys, tmp_path):
     np.save("nan.npy", np.full((50, 4), np.nan))
+    np.save("channels.npy", np.zeros((8, 500)))
     np.save("wide.npy", np.zeros((3, 5)))
     assert message in refusal(capsys, "train", *SMALL, *overrides.split())
     assert not (tmp_path / "runs").exists()

@@ -60,6 +60,8 @@ def find_layout(lines: list[str], framing: Framing) -> Layout:
     if not name_rows and not is_named:
         refuse_doubtful_start(rows, sample)
     above = "".join(record.text for record in records[:start])
+    with_whole_numbers = set((sample.numbers == sample.numbers.round()).argmax(0)[:_PROBE_ROWS])
+    probe += [rows[i] for i in with_whole_numbers if len(rows[i].cells) == pattern.width]
     style = _find_style(probe, separator, marks, above, sample.numbers.shape[1])
     is_ragged = sum(len(row.cells) != pattern.width for row in rows) > 1 + len(rows) // 50
     return Layout(style, marks, pattern, records[start].line, is_ragged, sample)
@@ -122,7 +124,7 @@ def _find_pattern(rows: list[list[str]], line_count: int) -> RowPattern:
     rows = [cells for cells in rows if any(map(is_number, cells))]
     rows = [cells for cells in rows if not is_comment(cells[0])] or rows
     if not rows:
-        raise InputError(f"its first {line_count:,} lines hold no rows of numbers")
+        raise InputError(f"it holds no rows of numbers, up to line {line_count:,}")
     widest = max(map(len, rows))
     width = _usual_width([rows[i] for i in _spread(len(rows), widest)])
     even = [cells for cells in rows if len(cells) == width]

@@ -20,6 +20,7 @@ _IS_GROUPED = re.compile(
 _MAY_BE_NUMBER = re.compile(r"[-+(\s\N{MINUS SIGN}]*[\d.,][^:]*").fullmatch
 _NEGATIVE = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-|\N{MINUS SIGN}(.*)")
 _FORTRAN_EXPONENT = re.compile(r"(?<=\d)[dD](?=[-+]\d+$)")
+_FROM_FULL_WIDTH = {ord(mark) + 0xFEE0: mark for mark in "+,-."}  # `float` takes such digits itself
 _SWAP_MARKS = str.maketrans(",.", ".,")
 _SWAP_MARK_BYTES = bytes.maketrans(b",.", b".,")
 _TAIL = re.compile(r"[^.,]*(?:[.,](\d*))?(?:([eE])[-+]?\d+)?")
@@ -39,7 +40,7 @@ class Marks(NamedTuple):
 
     def number(self, cell: str) -> float:
         """The cell's value, or NaN if it is not a number."""
-        text = cell.strip()
+        text = cell.strip() if cell.isascii() else cell.strip().translate(_FROM_FULL_WIDTH)
         text = text.translate(_SWAP_MARKS) if self.decimal == "," else text
         if _IS_PLAIN(text):
             return float(text)
@@ -106,7 +107,7 @@ def find_format(cells: list[str]) -> str:
     }
     if len(tails) == 1 and min(tails)[0] < 100:
         return ".{}{}".format(*min(tails))
-    return ".0" if any(cell.endswith((".0", ",0")) for cell in cells) else ""
+    return "" if any(cell.lstrip("-").isdigit() for cell in cells) else ".0"
 
 
 def format_numbers(values: NDArray[np.float64], form: str) -> list[str]:

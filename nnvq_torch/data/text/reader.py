@@ -46,6 +46,8 @@ class TextTable(TableSource):
         self._size = os.fstat(file.fileno()).st_size
         self._file = io.TextIOWrapper(file, encoding, "surrogateescape", newline="")
         start = self._read_sample((framing.first_line or 1) - 1)
+        if start.count("\0") > len(start) // 4:
+            raise InputError("it is not text, or its encoding must be named in data.encoding")
         mark = _BYTE_ORDER_MARK if start.startswith(_BYTE_ORDER_MARK) else ""
         lines = split_lines(start.removeprefix(mark))
         self._layout = layout = find_layout(lines, framing)
@@ -115,7 +117,7 @@ class TextTable(TableSource):
         lines = Lines(
             cells.lengths[rows],
             np.searchsorted(rows, texts).tolist(),
-            [chunk.record(index).text for index in texts],
+            [chunk.record(index).text for index in texts.tolist()],
             unended=not chunk.text.endswith(("\n", "\r")) and not is_text[-1],
         )
         share_done = min(1.0, self._file.buffer.tell() / self._size) if not is_last else 1.0
@@ -127,7 +129,7 @@ class TextTable(TableSource):
         """Which records are rows, and which are stored as text. An overlong row is both."""
         is_row = np.ones(chunk.count, bool)
         is_text = cells.lengths > self.description.width
-        for index in np.flatnonzero(self._doubtful(chunk, cells, numbers)):
+        for index in np.flatnonzero(self._doubtful(chunk, cells, numbers)).tolist():
             found = chunk.record(index).cells
             is_row[index] = self._pattern.is_row(found)
             is_text[index] |= not is_row[index] or not found
@@ -167,7 +169,7 @@ class _Cells:
     def __init__(self, chunk: Chunk, width: int) -> None:
         self._chunk = chunk
         uneven = np.flatnonzero(~chunk.is_even)
-        records = [chunk.record(index).cells for index in uneven]
+        records = [chunk.record(index).cells for index in uneven.tolist()]
         self.lengths = np.full(chunk.count, chunk.width)
         self.lengths[uneven] = [len(cells) for cells in records]
         extra = pa.array([cell for cells in records for cell in cells] + [""], pa.string())
@@ -207,7 +209,7 @@ def _find_encoding(file: BinaryIO) -> str:
     file.seek(0)
     if len(start) == _ENCODING_BYTES:  # half a character would not be UTF-8
         start = start[: max(len(start.rstrip(bytes(range(128, 256)))) // 4 * 4, 4)]
-    match = charset_normalizer.from_bytes(start, threshold=100, cp_isolation=_ENCODINGS).best()
-    if match is None or str(match).count("\0") > len(start) // 4:
-        raise InputError("it is not text in a known encoding: name that in data.encoding")
-    return match.encoding
+    matches = charset_normalizer.from_bytes(start, threshold=100, cp_isolation=_ENCODINGS)
+    possible = {name for match in matches for name in match.could_be_from_charset}
+    # The library's own ranking is by language, of which a table of numbers has too little.
+    return min(possible, key=_ENCODINGS.index, default="latin_1")

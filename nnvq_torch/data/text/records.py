@@ -134,8 +134,7 @@ class Chunk:
         for index, text in uneven.items():
             breaks[index] = len(split_lines(text)) - 1
         self._starts[1:] += np.cumsum(breaks[:-1])
-        for index in np.flatnonzero(breaks[:-1]):
-            start = int(self._starts[index])
+        for start in self._starts[np.flatnonzero(breaks[:-1])].tolist():
             if _lines_in_record(self._lines, start, self.separator) == 1:
                 raise unclosed_quote(self.first_line + start)
 

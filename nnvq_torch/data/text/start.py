@@ -71,7 +71,7 @@ def refuse_doubtful_start(rows: list[Record], sample: Sample) -> None:
         # Such as the depths 10,20,30 above temperatures with decimals.
         is_axis = len(own) > 2 and set(own) == {".0f"} and (np.diff(values) > 0).all()
         is_axis = is_axis and (rest % 1).any(1).all()
-        return (
+        return bool(
             2 * is_far.sum() >= len(columns) or (is_printed_otherwise and values.any()) or is_axis
         )
 
@@ -90,6 +90,8 @@ def _with_leading_gaps(records: list[Record], start: int, pattern: RowPattern) -
     while first and _may_lead(records[first - 1].cells, pattern):
         first -= 1
     if first and is_header(records[first - 1].cells, pattern):
+        if first < start and _is_dashes(records[first].cells):  # no units, or a rule
+            first += 1
         return first if any(record.cells for record in records[first:start]) else start
     while start > first and _has_only_gaps(records[start - 1].cells, pattern):
         start -= 1
@@ -99,6 +101,10 @@ def _with_leading_gaps(records: list[Record], start: int, pattern: RowPattern) -
 def _may_lead(cells: list[str], pattern: RowPattern) -> bool:
     has_values = pattern.has_number(cells) or not pattern.words(cells)
     return has_values and pattern.is_row(cells) and not is_header(cells, pattern)
+
+
+def _is_dashes(cells: list[str]) -> bool:
+    return set("".join(cells)) - set(" :") == {"-"}
 
 
 def _has_only_gaps(cells: list[str], pattern: RowPattern) -> bool:

@@ -117,8 +117,9 @@ def _number_cells(block: Block, description: Description, style: TextStyle) -> p
     """The coded values, a column at a time."""
     columns = block.values.reshape(-1, block.values.shape[-1]).T
     if block.precision is None or not block.precision.digits.any():
-        texts = columns.astype(description.output_dtype).astype(str)  # the shortest that is exact
-        return pa.array(texts.ravel().tolist(), pa.string())
+        dtype = np.float64 if description.value_bytes == 8 else np.float32
+        cells = columns.astype(dtype).astype(str)  # the shortest that is exact
+        return pa.array(cells.ravel().tolist(), pa.string())
     parts, precision = [], block.precision
     for index, position in enumerate(description.coded_columns):
         form = style.formats[position] if style.formats else ""
