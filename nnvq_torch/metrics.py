@@ -88,22 +88,30 @@ class RunningError:
         for first in range(0, len(x), step):
             # Columns become rows, since torch is slow to sum down a narrow matrix.
             wanted, found = (
-                part[first : first + step].T.contiguous().double() for part in (x, x_hat)
+                part[first : first + step].T.to(
+                    torch.float64, memory_format=torch.contiguous_format, copy=True
+                )
+                for part in (x, x_hat)
             )
             self._add_columns(wanted, found)
         self.count += len(x)
 
     def _add_columns(self, x: Tensor, x_hat: Tensor) -> None:
-        errors, present = (x - x_hat).abs_(), x.new_full((len(x),), x.shape[1])
-        if x.sum().isnan():
-            gaps = x.isnan()
+        """Both are `[columns, rows]`, and are overwritten."""
+        errors, sums = x_hat.sub_(x).abs_(), x.sum(1)
+        present = torch.full_like(sums, x.shape[1])
+        gaps = x.isnan() if sums.isnan().any() else None
+        if gaps is not None:
             errors.masked_fill_(gaps, 0)
-            present -= gaps.sum(1)
-        mean = x.nansum(1) / present.clamp(min=1)
+            sums, present = x.nansum(1), present - gaps.sum(1)
+        mean = sums / present.clamp(min=1)
+        deviations = x.sub_(mean[:, None])
+        if gaps is not None:
+            deviations.masked_fill_(gaps, 0)
         # Chan's update, since sums of squares about zero would cancel on offset data.
         shift, share = mean - self._mean, present / (self._present + present).clamp(min=1)
         between = shift.square() * self._present * share
-        self._variation = self._variation + (x - mean[:, None]).square_().nansum(1) + between
+        self._variation = self._variation + deviations.square_().sum(1) + between
         self._mean, self._present = self._mean + shift * share, self._present + present
         self._largest = torch.maximum(self._largest, errors.amax(1))
         self._noise = self._noise + errors.square_().sum(1)

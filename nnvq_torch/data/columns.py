@@ -16,10 +16,12 @@ from nnvq_torch.errors import InputError
 _CLOCK_NAME = re.compile(
     r"^$|time|date|epoch|stamp|unnamed|^(t|ts|utc|gmt|idx|index|n|no|nr|frame|sample|row|seq)\b"
 )
-_LABEL_NAME = re.compile(r"(year|month|day|doy|hour|minute|second|(.*[ _])?id)")
+_LABEL_NAME = re.compile(r"(year|month|day|doy|hour|minute|second|sub ?frame|(.*[ _])?id)")
+SAMPLE_CELLS = 1 << 17  # a smooth signal may only rise, like a clock, in its first few rows
 _MIN_STEPS = 7  # fewer may rise by chance
 _MIN_SHARE_OF_NUMBERS = 0.25  # a sparser column costs little as it is
 _EXACT_INTEGERS = 2.0**53
+_UNIX_TIME = 1e9
 _NAMES_SHOWN = 20
 
 
@@ -122,9 +124,11 @@ def _measurements(sample: Sample, names: list[str] | None, count: int | None) ->
     labels = np.array([bool(_LABEL_NAME.fullmatch(name)) for name in folded])
     labels &= ~(np.nan_to_num(numbers, posinf=0, neginf=0) % 1).any(0)
     named = np.array([bool(_CLOCK_NAME.search(name)) for name in folded])
-    clocks = even | labels | (named & (one_way >= 0.8))
-    whole_but_long = np.fmin.reduce(np.abs(numbers)) >= _EXACT_INTEGERS
-    doubtful = (one_way == 1) | whole_but_long
+    # A coarse clock may tick only a few times in the sample, or not at all.
+    least, never_falls = np.fmin.reduce(np.abs(numbers)), ~(np.diff(numbers, axis=0) < 0).any(0)
+    is_coarse = (named | (least >= _UNIX_TIME)) & never_falls & (len(numbers) > 2)
+    clocks = even | labels | is_coarse | (named & (one_way >= 0.8))
+    doubtful = (one_way == 1) | (least >= _EXACT_INTEGERS)
     doubtful |= filled < _MIN_SHARE_OF_NUMBERS * filled[numeric].max()
     likeliest_first = [numeric & ~clocks & ~doubtful, numeric & ~clocks]
     fitting = [choice for choice in likeliest_first if choice.sum() == count]

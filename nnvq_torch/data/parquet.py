@@ -12,14 +12,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 from numpy.typing import NDArray
 
-from nnvq_torch.data.columns import Sample
+from nnvq_torch.data.columns import SAMPLE_CELLS, Sample
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.source import Block, Description
 from nnvq_torch.data.table import TableSource
 from nnvq_torch.errors import DamagedError, InputError
 
 SUFFIX = ".parquet"
-_SAMPLE_ROWS = 400
+_MAX_SAMPLE_ROWS = 1 << 12  # since one column may hold long lists
 _BUFFER_BYTES = 1 << 16
 _LIST_SIZES = b"nnvq_torch.list_sizes"  # in the stored schema's metadata
 
@@ -34,7 +34,10 @@ class ParquetTable(TableSource):
             self._file = pyarrow.parquet.ParquetFile(
                 file, buffer_size=_BUFFER_BYTES, pre_buffer=False
             )
-            first = next(self._file.iter_batches(_SAMPLE_ROWS, use_threads=False), None)
+            rows = (
+                min(SAMPLE_CELLS // max(1, self._file.metadata.num_columns), _MAX_SAMPLE_ROWS) + 16
+            )
+            first = next(self._file.iter_batches(rows, use_threads=False), None)
         if first is None or not first.num_columns:
             raise InputError("it holds no rows")
         self._sizes = [_list_size(column) for column in first.columns]

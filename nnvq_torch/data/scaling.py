@@ -12,7 +12,7 @@ from nnvq_torch.data.gaps import bridged
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import InputError
 
-_MEASURED_VALUES = 1 << 22
+_MEASURED_VALUES, _GLANCED_VALUES = 1 << 22, 1 << 14
 _MAX_TRAINING_VALUES = 1 << 28  # that are converted; far more than any training visits
 _FARTHEST = 1e12  # in the model's units, so that float32 can square it
 _PIECE = 1 << 16
@@ -26,14 +26,14 @@ def float64_like() -> Tensor:
 
 def has_large_offset(data: Sequences) -> bool:
     """Whether float32 would lose a signal behind its mean."""
-    return _is_large(*_moments(data, 1))
+    return _is_large(*_moments(data, 1, _GLANCED_VALUES))
 
 
 def with_scales(framing: Framing, data: Sequences, is_float64: bool) -> Framing:
     """`framing`, with the offsets and scales that a model of `data` needs, if any."""
     if framing.scale != "column" and not is_float64:
         return framing
-    means, stds = _moments(data, framing.group)
+    means, stds = _moments(data, framing.group, _MEASURED_VALUES)
     if framing.scale != "column":
         if not _is_large(means, stds):
             return framing
@@ -91,9 +91,11 @@ def training_vectors(data: Sequences, framing: Framing, has_gaps: bool) -> Seque
     )
 
 
-def _moments(data: Sequences, group: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Each column's mean and standard deviation, without its gaps."""
-    sample = data.subset(max(256, _MEASURED_VALUES // data.dim), 64, np.random.default_rng(0))
+def _moments(
+    data: Sequences, group: int, values: int
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Each column's mean and standard deviation, without its gaps, in about so many values."""
+    sample = data.subset(max(256, values // data.dim), 64, np.random.default_rng(0))
     rows = sample.vectors(float64_like()).reshape(-1, data.dim // group)
     means = rows.nanmean(0).nan_to_num()
     stds = (rows - means).square().nanmean(0).sqrt().nan_to_num().numpy()

@@ -12,7 +12,7 @@ from nnvq_torch.files import write_whole
 from nnvq_torch.model_file import RUN_MODEL
 
 PLOTS = ("reconstruction", "codebook", "usage", "tree", "spectrograms")
-_REPLACEMENT = "replacement"  # the folder in which a run's successor trains
+_REPLACEMENT = "replacement.partial"  # the folder in which a run's successor trains
 
 
 class RunFolder:

@@ -125,7 +125,7 @@ def test_a_model_stays_until_its_replacement_is_complete(run, tmp_path, monkeypa
     assert main(["train", *job]) == 0 and "resuming from step 20" in capsys.readouterr().err
     assert (copy / "model.safetensors").read_bytes() != before["model.safetensors"]
     assert evaluate(capsys, "copy") == json.loads((copy / "metrics.json").read_text())
-    assert not (copy / "replacement").exists() and len(list(copy.glob("events.*"))) == 2
+    assert not (copy / "replacement.partial").exists() and len(list(copy.glob("events.*"))) == 2
 
 
 def test_a_run_may_have_the_name_of_a_built_in_model(run, capsys):

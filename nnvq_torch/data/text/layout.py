@@ -5,6 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from nnvq_torch.data.columns import Sample
 from nnvq_torch.data.framing import SEPARATORS, Framing
@@ -16,7 +17,7 @@ from nnvq_torch.data.text.start import find_start, numbers_the_columns, refuse_d
 from nnvq_torch.data.text.style import TextStyle
 from nnvq_torch.errors import InputError
 
-_PROBE_ROWS, _PROBE_CELLS, _MIN_PROBE_ROWS = 40, 1 << 10, 4
+_PROBE_ROWS, _PROBE_CELLS, _MIN_PROBE_ROWS = 32, 1 << 9, 4
 _BLANKS_HANDICAP = 0.75  # they split whatever tabs split, and a preamble's sentences too
 _UNSPLIT_NUMBERS = re.compile(r"[-+\d.eE,]*[\d.][;\t|, ]+[-+]?\d[-+\d.eE,;\t| ]*").fullmatch
 _HAS_LEADING_ZERO = re.compile(r"\s*0\d+\s*").fullmatch
@@ -55,7 +56,7 @@ def find_layout(lines: list[str], framing: Framing) -> Layout:
     if is_open and _has_decimal_commas(rows, records[:start]):
         return find_layout(lines, Framing(first_line=framing.first_line, decimal=","))
     probe = _probe([row for row in rows if len(row.cells) == pattern.width] or rows)
-    marks = find_marks((cell for row in probe for cell in row.cells), framing.decimal)
+    marks = find_marks((cell for row in probe + rows for cell in row.cells), framing.decimal)
     sample = _sample(rows, name_rows, pattern, marks)
     if not name_rows and not is_named:
         refuse_doubtful_start(rows, sample)
@@ -68,7 +69,7 @@ def find_layout(lines: list[str], framing: Framing) -> Layout:
 
 
 def _is_data(cells: list[str], pattern: RowPattern) -> bool:
-    return pattern.is_row(cells) and not pattern.is_footer(cells)
+    return pattern.is_plain(cells) or not pattern.is_footer(cells)
 
 
 def _spread(count: int, width: int) -> list[int]:
@@ -98,6 +99,8 @@ def _find_separator(lines: list[str], decimal: str | None) -> str:
 
 def _separator_score(lines: list[str], separator: str) -> float:
     """The numbers in rows of one width, less the cells in which several still hang together."""
+    if not any(separator in line or (separator == " " and "\t" in line) for line in lines):
+        return 0
     rows = [split_cells(line, separator) for line in lines]
     width = _usual_width(rows)
     if width < 2:
@@ -160,15 +163,13 @@ def _sample(
     lengths = sorted(len(row.cells) for row in rows)
     named = max(map(len, name_rows), default=0)
     width = max(pattern.width, lengths[-1 - len(rows) // 10], min(named, lengths[-1]))
-    numbers = np.full((len(rows), width), np.nan)
-    for values, row in zip(numbers, rows, strict=True):
-        values[: len(row.cells)] = [marks.number(cell) for cell in row.cells[:width]]
+    cells = [cell for row in rows for cell in (row.cells + [""] * width)[:width]]
+    numbers = marks.numbers(pa.array(cells, pa.string())).reshape(-1, width)
     is_text = np.zeros(width, bool)
     for row in _probe(rows):  # such as a postal code, 01234
         is_text[: len(row.cells)] |= [bool(_HAS_LEADING_ZERO(cell)) for cell in row.cells[:width]]
     for i in set(range(width)) - set(pattern.numeric):
-        words = sum(is_word(row.cells[i]) for row in rows if i < len(row.cells))
-        is_text[i] |= words > np.isfinite(numbers[:, i]).sum()
+        is_text[i] |= sum(map(is_word, cells[i::width])) > np.isfinite(numbers[:, i]).sum()
     padded = [(row + [""] * width)[:width] for row in name_rows]
     return Sample(padded, numbers, is_text)
 

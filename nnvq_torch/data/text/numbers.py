@@ -1,5 +1,6 @@
 """Numbers as people and programs write them."""
 
+import contextlib
 import math
 import re
 from collections.abc import Iterable
@@ -21,6 +22,7 @@ _MAY_BE_NUMBER = re.compile(r"[-+(\s\N{MINUS SIGN}]*[\d.,][^:]*").fullmatch
 _NEGATIVE = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-|\N{MINUS SIGN}(.*)")
 _FORTRAN_EXPONENT = re.compile(r"(?<=\d)[dD](?=[-+]\d+$)")
 _FROM_FULL_WIDTH = {ord(mark) + 0xFEE0: mark for mark in "+,-."}  # `float` takes such digits itself
+_AMPLE_EVIDENCE = 100  # cells with a point or a comma
 _SWAP_MARKS = str.maketrans(",.", ".,")
 _SWAP_MARK_BYTES = bytes.maketrans(b",.", b".,")
 _TAIL = re.compile(r"[^.,]*(?:[.,](\d*))?(?:([eE])[-+]?\d+)?")
@@ -54,10 +56,12 @@ class Marks(NamedTuple):
     def numbers(self, cells: pa.Array) -> NDArray[np.float64]:
         """`number` of each cell, but at pyarrow's speed for all that are plain."""
         text = swap_marks(cells) if self.decimal == "," else cells
-        try:
-            return _to_floats(text, pc.greater(pc.binary_length(text), 0))
-        except pa.ArrowInvalid:
-            text = pc.ascii_trim_whitespace(text)
+        # A cast is slow to fail, so it is tried only where no character is out of place.
+        strays = bytes(text.buffers()[2] or b"").translate(None, b"0123456789.-+eE")
+        text = pc.ascii_trim_whitespace(text) if strays else text
+        if not strays.strip(b" "):
+            with contextlib.suppress(pa.ArrowInvalid):
+                return _to_floats(text, pc.greater(pc.binary_length(text), 0))
         is_plain = pc.fill_null(pc.match_substring_regex(text, f"^{_PLAIN}$"), False)
         values, others = _to_floats(text, is_plain), pc.invert(is_plain)
         distinct = pc.dictionary_encode(pc.fill_null(cells.filter(others), ""))
@@ -84,20 +88,22 @@ def find_marks(cells: Iterable[str], decimal: str | None) -> Marks:
     """The marks of a file with these cells. `decimal` is the user's choice, if any."""
     only = {".": 0, ",": 0}  # how many cells can be read with just that decimal mark
     doubtful = None
-    for cell in cells:
-        if "," in cell or "." in cell:
-            fits = [mark for mark in only if not math.isnan(Marks(mark).number(cell))]
-            if len(fits) == 1:
-                only[fits[0]] += 1
-            elif fits and "," in cell:
-                doubtful = cell
+    for count, cell in enumerate(cell for cell in cells if "," in cell or "." in cell):
+        if count >= _AMPLE_EVIDENCE and (any(only.values()) or not doubtful):
+            break
+        fits = [mark for mark in only if not math.isnan(Marks(mark).number(cell))]
+        if len(fits) == 1:
+            only[fits[0]] += 1
+        elif fits and "," in cell:
+            doubtful = cell
     if decimal is None and doubtful and not any(only.values()):
         raise InputError(
             f"the comma in {doubtful!r} may mark decimals or thousands: "
             "set data.decimal=, for decimals, or data.decimal=. for thousands"
         )
+    is_known = decimal is not None or any(only.values())
     decimal = decimal or max(only, key=only.__getitem__)
-    return Marks(decimal, grouped=not only[decimal.translate(_SWAP_MARKS)])
+    return Marks(decimal, grouped=is_known and not only[decimal.translate(_SWAP_MARKS)])
 
 
 def find_format(cells: list[str]) -> str:

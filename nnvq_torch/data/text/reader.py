@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from nnvq_torch.data.columns import SAMPLE_CELLS, Sample
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.source import Block, Lines
 from nnvq_torch.data.table import TableSource
@@ -33,7 +34,8 @@ _BYTE_ORDER_MARK = "\ufeff"
 _SAMPLE_LINES, _SAMPLE_CHARACTERS, _MIN_SAMPLE_LINES = 400, 1 << 15, 16
 _MAX_PREAMBLE_LINES = 20_000
 _MAX_CHUNK_CHARACTERS = 1 << 27
-_MAX_FOOTER_LINES = 1000
+_MAX_SAMPLE_ROWS = 1 << 14
+_MAX_FOOTER_LINES, _MAX_TOTAL_ROWS = 1000, 8
 
 
 class TextTable(TableSource):
@@ -51,11 +53,13 @@ class TextTable(TableSource):
         mark = _BYTE_ORDER_MARK if start.startswith(_BYTE_ORDER_MARK) else ""
         lines = split_lines(start.removeprefix(mark))
         self._layout = layout = find_layout(lines, framing)
-        super().__init__(layout.sample, framing, count, finds_outliers)
-        style = replace(layout.style, encoding=encoding, above=mark + layout.style.above)
-        self.description = replace(self.description, style=style)
         self._unparsed = "".join(lines[layout.first_line - 1 :])
         self._line_size = len(self._unparsed) / (len(lines) - layout.first_line + 1)
+        is_chosen = framing.columns or framing.positions
+        sample = layout.sample if is_chosen else self._longer(layout.sample)
+        super().__init__(sample, framing, count, finds_outliers)
+        style = replace(layout.style, encoding=encoding, above=mark + layout.style.above)
+        self.description = replace(self.description, style=style)
         numeric = sorted({*layout.pattern.numeric, *self.description.coded_columns})
         self._pattern = replace(layout.pattern, numeric=numeric)
 
@@ -82,6 +86,25 @@ class TextTable(TableSource):
             if is_ample and rich >= _MIN_SAMPLE_LINES and 2 * rich > len(lines) - skipped:
                 break
         return "".join(lines)
+
+    def _longer(self, sample: Sample) -> Sample:
+        """With enough rows to tell measurements from clocks."""
+        layout, width = self._layout, len(sample.is_text)
+        rows = min(SAMPLE_CELLS // width, _MAX_SAMPLE_ROWS)
+        more = self._read(max(0, int(rows * self._line_size) - len(self._unparsed)))
+        self._unparsed += more
+        columns = np.flatnonzero(~sample.is_text).tolist()
+        if not more or not columns:
+            return sample
+        chunk = Chunk(
+            self._unparsed, layout.style.separator, layout.pattern.width, layout.first_line
+        )
+        numbers = np.full((width, chunk.count), np.nan)
+        found = layout.marks.numbers(_Cells(chunk, width).columns(columns))
+        numbers[columns] = found.reshape(len(columns), -1)
+        # Blank lines and text are left out, and the last few may be totals.
+        numbers = numbers.T[~np.isnan(numbers).all(0)][:-_MAX_TOTAL_ROWS]
+        return sample._replace(numbers=numbers) if len(numbers) > len(sample.numbers) else sample
 
     def _blocks(self, rows: int) -> Iterator[Block]:
         size = min(int(rows * self._line_size), _MAX_CHUNK_CHARACTERS)

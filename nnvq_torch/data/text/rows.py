@@ -19,6 +19,7 @@ _IS_SUMMARY = re.compile(
     r"(?i)\W*(grand |sub)?(totals?|sum|summe|gesamt|mean|average|avg|mittelwert|median|count"
     r"|min(imum)?|max(imum)?|std|st\.? ?dev|standard deviation|sd)\b"
 ).match
+_ARE_PLAIN = re.compile(r"(?: *-?\d+(?:[.,]\d+)?(?:[eE][-+]?\d+)?\n)+").fullmatch
 _LETTERS, _DIGITS = re.compile(r"[^\W\d]+"), re.compile(r"\d+")
 
 
@@ -54,6 +55,14 @@ class RowPattern:
             is_last_filled=all(columns[-1][len(rows) // 2 :]),
         )
 
+    def is_plain(self, cells: list[str]) -> bool:
+        """A quick test that most rows pass, and that makes all the slower ones needless."""
+        if len(cells) != self.width or not _ARE_PLAIN(
+            "\n".join([cells[i] for i in self.numeric]) + "\n"
+        ):
+            return False
+        return cells[0][:1].isdigit() or 0 in self.numeric
+
     def has_number(self, cells: list[str]) -> bool:
         """Whether a number stands where one belongs."""
         return any(is_number(cells[i]) for i in self.numeric if i < len(cells))
@@ -81,6 +90,8 @@ class RowPattern:
 
     def is_sure_row(self, cells: list[str]) -> bool:
         """Whether they are data wherever they stand: at the top, text would make them a header."""
+        if self.is_plain(cells):
+            return True
         is_stamped = bool(cells) and _form(cells[0]) in self.stamps
         has_values = self.has_number(cells) and not self.words(cells)
         return self.is_row(cells) and (has_values or (is_stamped and len(cells) == self.width))

@@ -1,5 +1,7 @@
 """Where the data starts, below any titles, settings, names and units."""
 
+from bisect import bisect_left
+
 import numpy as np
 
 from nnvq_torch.data.columns import Sample, find_clocks
@@ -25,8 +27,12 @@ def find_start(records: list[Record], pattern: RowPattern) -> int:
     has_labels = 0 not in pattern.numeric and not pattern.stamps  # as any list of settings has
     first, seen = 0, set()
     for index, record in enumerate(records[: sure[len(sure) // 2]]):
-        text, rows_above = record.text.strip(), int(np.searchsorted(sure, index)) - first
-        if text not in seen and is_header(record.cells, pattern):
+        text, rows_above = record.text.strip(), bisect_left(sure, index) - first
+        if (
+            text not in seen
+            and not pattern.is_plain(record.cells)
+            and is_header(record.cells, pattern)
+        ):
             first += rows_above if rows_above < enough or has_labels else 0
         seen.add(text)
     full = (index for index in sure[first:] if len(records[index].cells) == pattern.width)

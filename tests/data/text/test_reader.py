@@ -244,6 +244,13 @@ def test_fill_values_are_gaps_whether_named_or_not(read):
     assert np.isnan(read("open\n" + "0\n1\n1\n" * 9 + "-99\n0\n").values).sum() == 1
 
 
+def test_a_slow_signal_is_no_clock_but_a_coarse_clock_is_one(read):
+    lines = (
+        f"{1_900_000_000 + i // 900},{np.sin(i / 500):.6f},{X[i % 60, 0]}\n" for i in range(3000)
+    )
+    assert read("".join(lines)).names == ["1", "2"]
+
+
 def test_later_tables_are_read_like_the_first(read):
     framing = read("t,a,b\n" + rows("{t},{},{}")).framing
     assert read("B,x,A\n1,2,3\n", framing).values.tolist() == [[3, 1]]
