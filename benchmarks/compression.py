@@ -29,7 +29,7 @@ from nnvq_torch import (
 
 
 def container_share(model: Quantizer, x: Tensor) -> float:
-    """The share of `compress` that is spent outside the model's search."""
+    """The share of `compress` that is spent outside the model's `encode` and `decode`."""
     seconds = []
 
     def timed(function: Any) -> Any:
@@ -93,6 +93,8 @@ def peer_rows(model: PredictiveNNVQ) -> list[list[object]]:
     ours = snr_db(x, decompress(model, data))
     times = best_seconds(lambda: compress(model, x)), best_seconds(lambda: decompress(model, data))
     rows: list[list[object]] = [["`compress`", 8 * len(data) / len(x), ours, 1000 * times[0]]]
+    unchecked = best_seconds(lambda: compress(model, x, allow_poor=True))
+    rows.append(["`compress`, with `allow_poor=True`", "", "", 1000 * unchecked])
     rows.append(["`decompress`", "", "", 1000 * times[1]])
     for size in range(16, 64):  # the smallest LBG codebook that is as good
         codebook = CodebookVQ(4, size).fit(train, steps=50)

@@ -15,7 +15,8 @@ from nnvq_torch.metrics import Fidelity, RunningError
 MIN_ARRAY_ROWS = 16  # the mean of fewer says nothing of how well they were coded
 # A codebook gains a few tenths of a dB even on data that it does not reach at all.
 _RUINED_DB = 0.5
-_USUAL_SCALES = 1 / 3, 1.5  # the model's standard deviation, over that of data that suits it
+_QUIET, _FAR = 2 / 3, 3  # times the standard deviation that a model is made for
+_TINY = 1e-300  # so that only a column which is not coded has a scale of 0
 
 
 def counts_by_column(kind: Kind, framing: Framing) -> bool:
@@ -70,27 +71,34 @@ class Quality:
             "or add --allow-poor (in Python, allow_poor=True) to write it anyway"
         )
 
-    def _cause(self, column: int) -> str:
-        mean, std = self.error.mean_and_std(column)
-        own_mean, own_std = self._reach.mean_and_std(column)
-        own, framing = "the model's output", self._framing
-        if framing.scale == "column" and framing.offsets and framing.scales:
-            column %= len(framing.scales)
-            own, own_mean, own_std = (
-                "its training data",
-                framing.offsets[column],
-                framing.scales[column],
-            )
-        retrain = "train a model on data like this"
-        if abs(mean - own_mean) > max(std, own_std):
-            places = f"it lies around {mean:.7g}, and {own} around {own_mean:.7g}"
-            return f"as it is offset: {places}: {retrain}"
+    def _cause(self, worst: int) -> str:
+        """One column that is unlike the training data also takes the bits of all the others."""
         more_bits = "train with more bits (model.stages)"
-        if not std * _USUAL_SCALES[0] < own_std < std * _USUAL_SCALES[1]:
-            return (
-                f"as its scale differs: its standard deviation is {std:.3g}, and that of {own} "
-                f"{own_std:.3g}: {retrain}, or if this one was, {more_bits}"
-            )
+        others = range(len(self._labels)) if self._knows_training_data else ()
+        for column in (worst, *others):
+            mean, std = self.error.mean_and_std(column)
+            own, own_mean, own_std = self._expected(column)
+            subject = "it" if column == worst else f"column {self._labels[column]!r}"
+            retrain = "train a model on data like this"
+            if own_std and abs(mean - own_mean) > max(std, _FAR * own_std):
+                places = f"it lies around {mean:.7g}, and {own} around {own_mean:.7g}"
+                return f"as {subject} is offset: {places}: {retrain}"
+            is_quiet = column == worst and std < _QUIET * own_std
+            if is_quiet or (own_std and std > _FAR * own_std):
+                sizes = f"its standard deviation is {std:.3g}, and that of {own} {own_std:.3g}"
+                return f"as {subject} has another scale: {sizes}: {retrain}, or {more_bits}"
         if self._by_column:
             more_bits += ", or without the column (data.columns), which keeps it exactly"
         return f"as the model has too few bits for it: {more_bits}"
+
+    @property
+    def _knows_training_data(self) -> bool:
+        return self._framing.scale == "column" and self._framing.scales is not None
+
+    def _expected(self, column: int) -> tuple[str, float, float]:
+        """What the model is made for, and its mean and standard deviation."""
+        offsets, scales = self._framing.offsets or [], self._framing.scales or []
+        if self._knows_training_data:
+            return "its training data", offsets[column % len(scales)], scales[column % len(scales)]
+        mean, std = self._reach.mean_and_std(column)
+        return "the model's output", mean, max(std, _TINY)

@@ -15,6 +15,7 @@ from nnvq_torch.errors import InputError
 _MEASURED_VALUES, _GLANCED_VALUES = 1 << 22, 1 << 14
 _MAX_TRAINING_VALUES = 1 << 28  # that are converted; far more than any training visits
 _FARTHEST = 1e12  # in the model's units, so that float32 can square it
+_MIN_COMPLETE_SHARE = 0.95
 _PIECE = 1 << 16
 _LARGE_OFFSET = 1000  # standard deviations: float32's rounding is then 85 dB below the signal
 
@@ -62,8 +63,8 @@ def file_output(z: Tensor, framing: Framing) -> Tensor:
 def training_vectors(data: Sequences, framing: Framing, has_gaps: bool) -> Sequences:
     """`data` in the model's units, without the vectors that have gaps.
 
-    Where most have one, as when sensors report at different rates, only wholly empty vectors are
-    left out, and the other gaps are bridged as they will be for coding.
+    Where more than a few have one, as when a sensor was off, leaving them out could hide what the
+    other columns did then. So only empty vectors go, and other gaps are bridged, as for coding.
     """
     if not has_gaps and framing.scales is None:
         return data
@@ -75,14 +76,15 @@ def training_vectors(data: Sequences, framing: Framing, has_gaps: bool) -> Seque
     unused = torch.from_numpy(np.resize(framing.scales or [1], data.dim) == 0)
     gaps = [x[..., ~unused].isnan() for x, _ in batches]
     complete = [mask & ~gap.any(-1) for (_, mask), gap in zip(batches, gaps, strict=True)]
-    if 2 * sum(int(mask.sum()) for mask in complete) < pieces.total:
-        complete = [mask & ~gap.all(-1) for (_, mask), gap in zip(batches, gaps, strict=True)]
+    filled = [mask & ~gap.all(-1) for (_, mask), gap in zip(batches, gaps, strict=True)]
+    counts = [sum(int(mask.sum()) for mask in masks) for masks in (complete, filled)]
+    used = complete if counts[0] >= _MIN_COMPLETE_SHARE * counts[1] else filled
     mean = torch.cat([x[mask].nanmean(0, True) for x, mask in batches]).nanmean(0).nan_to_num()
     parts = [
         bridged(x.masked_fill(~mask[..., None], torch.nan), mean)[wanted]
-        for (x, mask), wanted in zip(batches, complete, strict=True)
+        for (x, mask), wanted in zip(batches, used, strict=True)
     ]
-    lengths = torch.cat([wanted.sum(1) for wanted in complete]).numpy()
+    lengths = torch.cat([wanted.sum(1) for wanted in used]).numpy()
     if not lengths.any():
         raise InputError("the training data holds only gaps: NaN, fill values, or values past 1e30")
     starts, vectors = np.cumsum(lengths) - lengths, torch.cat(parts).numpy()

@@ -112,13 +112,13 @@ def test_bad_files_are_named(tmp_path, name, write, message):
 
 
 def test_gaps_keep_their_rows_and_training_leaves_them_out(tmp_path, either_way):
-    x = ROWS.astype(float)
+    x = np.tile(ROWS, (5, 1)).astype(float)
     x[2], x[5, 0], x[7, 1] = np.nan, -9999, 1e300
     np.save(tmp_path / "a.npy", x)
     data = Reader(Framing(missing=[-9999])).read(tmp_path)
     assert np.array_equal(data.sequences.tensors()[0].isnan().numpy(), ~(abs(x) < 999))
     (vectors,) = training_vectors(data.sequences, Framing(), data.has_gaps).tensors()
-    assert vectors.tolist() == np.delete(ROWS, [2, 5, 7], 0).tolist()
+    assert vectors.tolist() == np.delete(x, [2, 5, 7], 0).tolist()
 
 
 def test_sensors_that_take_turns_are_bridged_for_training():

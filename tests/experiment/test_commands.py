@@ -161,6 +161,12 @@ def test_a_table_trains_on_each_columns_own_scale(capsys):
     assert main(["decompress", "x.nnvq", "y.csv", *options]) == 0
     sites = [line.split(",")[-1] for line in Path("y.csv").read_text().splitlines()[1:]]
     assert sites == ["8.5"] * 700 + ["7"] * 800
+    Path("loud.csv").write_text(
+        "lux,tilt,north,site\n" + "".join(f"{a:.0f},{b * 100:.3f},{c:.4f},7\n" for a, b, c in x)
+    )
+    assert "has another scale: its standard deviation is 0.2" in refusal(
+        capsys, "compress", "loud.csv", "z", *options
+    )
     assert model.fit(signal(1, 99)).framing.scales is None
 
 
