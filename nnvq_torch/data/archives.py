@@ -24,6 +24,7 @@ from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.sequences import to_array
 from nnvq_torch.data.source import Block, Description
 from nnvq_torch.errors import DamagedError, InputError
+from nnvq_torch.files import FileVersion
 from nnvq_torch.tensor_file import open_safetensors
 
 SUFFIXES = frozenset({".npz", ".safetensors"})
@@ -39,6 +40,7 @@ class ArchiveSource(ArraySource):
         self, path: Path, framing: Framing, finds_outliers: bool, keeps_rest: bool
     ) -> None:
         read = _read_npz if path.suffix.lower() == ".npz" else _read_safetensors
+        self.version = FileVersion(path)
         name, array, others = read(path, framing.array, keeps_rest)
         check_filled(array, f"array {name!r}")
         super().__init__(lambda: array, f"array {name!r}", framing, finds_outliers)

@@ -4,6 +4,7 @@ import functools
 import tokenize
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -28,6 +29,8 @@ _EXACT_INTEGERS = 2.0**53
 class ArraySource(Source):
     """`[T]` or `[..., T, columns]`. A map is made anew for each block, so its pages are let go."""
 
+    version: FileVersion | None = None  # of the file that is mapped
+
     def __init__(self, reopen: Reopen, name: str, framing: Framing, finds_outliers: bool) -> None:
         array = reopen()
         check_real(array, name)
@@ -49,10 +52,16 @@ class ArraySource(Source):
         if finds_outliers:
             self._find_fill_values(array)
 
+    def check_unchanged(self) -> None:
+        """Call this before reading a map: reading one whose file was cut would crash."""
+        if self.version is not None:
+            self.version.check()
+
     def blocks(self, tiling: Tiling) -> Iterator[Block]:
         description, first, done = self.description, 0, 0
         leading, length = description.shape[:-2] or (1,), description.length
         for tile in tiling.tiles(description.sequences, length):
+            self.check_unchanged()
             whole = self.reopen().reshape(*leading, length, description.width)
             rows = slice(tile.first_row, tile.first_row + tile.rows)
             places: Any = np.unravel_index(first + np.arange(tile.sequences), leading)
@@ -107,8 +116,7 @@ class MappedVectors:
         sequence, time = (part[..., None] for part in index)
         leading = description.shape[:-2] or (1,)
         places = *np.unravel_index(sequence, leading), time * self.group + np.arange(self.group)
-        if isinstance(self.source.reopen, NpyFile):
-            self.source.reopen.check()
+        self.source.check_unchanged()
         rows = array.reshape(*leading, description.length, description.width)[places]
         return self.source.block(rows).values.reshape(*index[0].shape, self.shape[2])
 
@@ -118,18 +126,20 @@ def _recent_maps(reopen: Reopen) -> NDArray[Any]:
     return reopen()
 
 
-class NpyFile(FileVersion):
-    """Calling it maps the file, unless that has changed: reading a cut map would crash."""
+class NpySource(ArraySource):
+    """A `.npy` file."""
 
-    def __call__(self) -> NDArray[Any]:
-        self.check()
-        try:
-            array = np.lib.format.open_memmap(self.path, mode="r")
-        except NPY_ERRORS as error:
-            raise InputError(
-                f"{self.path} is damaged or not a .npy array of numbers: {error}"
-            ) from None
-        return check_filled(array, str(self.path))
+    def __init__(self, path: Path, framing: Framing, finds_outliers: bool) -> None:
+        self.version = FileVersion(path)
+        super().__init__(lambda: _map_npy(path), str(path), framing, finds_outliers)
+
+
+def _map_npy(path: Path) -> NDArray[Any]:
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    except NPY_ERRORS as error:
+        raise InputError(f"{path} is damaged or not a .npy array of numbers: {error}") from None
+    return check_filled(array, str(path))
 
 
 def check_filled(array: NDArray[Any], name: str) -> NDArray[Any]:

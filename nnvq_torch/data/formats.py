@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nnvq_torch.data import archives, audio, parquet
-from nnvq_torch.data.arrays import ArraySource, NpyFile, write_npy
+from nnvq_torch.data.arrays import NpySource, write_npy
 from nnvq_torch.data.audio_writer import FORMATS, LOSSLESS_FORMATS, write_audio
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.source import Block, Description, Kind, Source
@@ -45,7 +45,7 @@ def open_source(path: Path, framing: Framing, purpose: Purpose) -> Iterator[Sour
             raise InputError(f"{path} is empty")
         source: Source
         if suffix == ".npy":
-            source = ArraySource(NpyFile(path), str(path), framing, purpose.finds_outliers)
+            source = NpySource(path, framing, purpose.finds_outliers)
         elif suffix in archives.SUFFIXES:
             source = archives.ArchiveSource(path, framing, purpose.finds_outliers, purpose.restores)
         elif suffix in TEXT_SUFFIXES or suffix == parquet.SUFFIX:

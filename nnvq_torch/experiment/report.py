@@ -65,10 +65,8 @@ def measure(
     """The contents of `metrics.json`. Sequences are cut every `segment` vectors."""
     if isinstance(model, SpeechModel):
         return _with_conversion(measure_speech(model, data.sequences), model, data)
-    test, by_column = (
-        data.sequences.segments(segment),
-        data.has_tables or model.framing.scale == "column",
-    )
+    test = data.sequences.segments(segment)
+    by_column = data.has_tables or model.framing.scale == "column"
     metrics = _figures(model, test, by_column) | {"test_vectors": test.total, "segment": segment}
     if isinstance(model, NNVQ):
         other = copy.deepcopy(model)

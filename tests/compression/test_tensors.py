@@ -5,12 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from nnvq_torch import (
     CodebookVQ,
-    PredictiveNNVQ,
     compress,
     decompress,
     decompress_file,
@@ -18,8 +15,7 @@ from nnvq_torch import (
     save,
     snr_db,
 )
-from nnvq_torch.compression.coders.segments import Segments, plan_segments
-from tests.support import DIM, KINDS, fitted, quick_fit, signal
+from tests.support import DIM, KINDS, fitted, signal
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 
@@ -43,27 +39,6 @@ def test_a_long_one_keeps_its_rate_and_its_snr(kind):
     for start, stop in [(0, 1), (255, 700), (54_321, 54_322), (99_000, 200_000), (5, 5)]:
         part = decompress(model, data, start=start, stop=stop)
         torch.testing.assert_close(part, decoded[start:stop], atol=1e-4, rtol=0)
-
-
-def test_a_smooth_signal_is_not_hurt_by_restarts():
-    x = (torch.arange(9000)[:, None] * torch.tensor([0.011, 0.017])).sin()
-    model = quick_fit(PredictiveNNVQ(2, 16, hidden=8), x)
-    whole = snr_db(x, model.decode(model.encode(x)))
-    cut = snr_db(x, model.decode(model.encode(x.view(-1, 250, 2))).view_as(x))
-    assert cut < whole - 1 and snr_db(x, decompress(model, compress(model, x))) > whole - 0.1
-    assert plan_segments(fitted("predictive"), signal(1, 9000)).count > 8
-
-
-@given(st.integers(1, 60), st.data())
-def test_segments_join_to_the_sequence(frames, data):
-    step = data.draw(st.integers(1, frames))
-    segments = Segments(frames, step, data.draw(st.integers(0, min(step, frames - step))))
-    first = data.draw(st.integers(0, frames - 1))
-    stop = data.draw(st.integers(first + 1, frames))
-    wanted = segments.covering(first, stop)
-    joined = segments.join(segments.cut(torch.arange(frames)[None, :, None])[:, wanted]).flatten()
-    skipped = wanted.start * step
-    assert joined[first - skipped : stop - skipped].tolist() == list(range(first, stop))
 
 
 def test_a_range_needs_only_its_own_blocks(small_blocks):

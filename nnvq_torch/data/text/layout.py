@@ -61,6 +61,7 @@ def find_layout(lines: list[str], framing: Framing) -> Layout:
     if not name_rows and not is_named:
         refuse_doubtful_start(rows, sample)
     above = "".join(record.text for record in records[:start])
+    # Only a whole number shows whether a column writes 5 or 5.0.
     with_whole_numbers = set((sample.numbers == sample.numbers.round()).argmax(0)[:_PROBE_ROWS])
     probe += [rows[i] for i in with_whole_numbers if len(rows[i].cells) == pattern.width]
     style = _find_style(probe, separator, marks, above, sample.numbers.shape[1])

@@ -116,11 +116,13 @@ class TextTable(TableSource):
                 text, ahead = text + ahead, ""
             chunk = Chunk(text, style.separator, self._pattern.width, line)
             line += chunk.line_count
-            if chunk.rest and (not ahead or len(chunk.rest) > MAX_RECORD_CHARACTERS):
+            # A recorder that loses power may stop inside a quoted cell of the last line.
+            is_cut = chunk.count > 0 and len(split_lines(chunk.rest)) == 1
+            if len(chunk.rest) > (MAX_RECORD_CHARACTERS if ahead or is_cut else 0):
                 raise unclosed_quote(line)
             if chunk.count:
                 yield self._block(chunk, is_last=not ahead)
-            text = chunk.rest + ahead + (ahead and self._read(size - size // 8))
+            text = ahead and chunk.rest + ahead + self._read(size - size // 8)
 
     def _block(self, chunk: Chunk, is_last: bool) -> Block:
         description, width = self.description, self.description.width
@@ -137,12 +139,12 @@ class TextTable(TableSource):
         gap_rows, gap_columns = np.nonzero(np.isnan(values))
         gaps = cells.at(rows[gap_rows], np.array(coded)[gap_columns])
         self._note_words(gaps.filter(np.isnan(numbers[gap_rows, gap_columns])))
-        lines = Lines(
-            cells.lengths[rows],
-            np.searchsorted(rows, texts).tolist(),
-            [chunk.record(index).text for index in texts.tolist()],
-            unended=not chunk.text.endswith(("\n", "\r")) and not is_text[-1],
-        )
+        places = np.searchsorted(rows, texts).tolist()
+        verbatim = [chunk.record(index).text for index in texts.tolist()]
+        unended = not chunk.text.endswith(("\n", "\r")) and not is_text[-1] and not chunk.rest
+        if is_last and chunk.rest:
+            places, verbatim = [*places, len(rows)], [*verbatim, chunk.rest]
+        lines = Lines(cells.lengths[rows], places, verbatim, unended)
         share_done = min(1.0, self._file.buffer.tell() / self._size) if not is_last else 1.0
         return Block(values[None], gaps, cells.columns(kept, rows), lines, share_done=share_done)
 

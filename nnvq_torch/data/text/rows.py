@@ -86,7 +86,12 @@ class RowPattern:
             return False
         if not is_full:
             return self.has_number(cells) and not (is_labelled and len(cells) < self.width)
-        return self.width == 1 or self.has_number(cells) or not self.words(cells)
+        words = self.words(cells)
+        # After a label, one word for every value is a failed reading rather than names.
+        is_failure = len(words) > 1 and len(set(words)) == 1 and 0 not in self.numeric
+        return (
+            self.width == 1 or self.has_number(cells) or not words or (is_failure and bool(first))
+        )
 
     def is_sure_row(self, cells: list[str]) -> bool:
         """Whether they are data wherever they stand: at the top, text would make them a header."""

@@ -1,5 +1,6 @@
 """Where the data starts, below any titles, settings, names and units."""
 
+import re
 from bisect import bisect_left
 
 import numpy as np
@@ -16,6 +17,7 @@ from nnvq_torch.errors import InputError
 # column, a word may as well be a failed reading.
 _MIN_ROWS_ABOVE_HEADER, _MIN_ROWS_ABOVE_WORD = 12, 3
 _MAX_DOUBTFUL_ROWS = 4
+_DIGITS = re.compile(r"\d+")
 
 
 def find_start(records: list[Record], pattern: RowPattern) -> int:
@@ -23,17 +25,13 @@ def find_start(records: list[Record], pattern: RowPattern) -> int:
     sure = [index for index, record in enumerate(records) if pattern.is_sure_row(record.cells)]
     if not sure:
         raise InputError("it holds no rows of numbers")
-    enough = _MIN_ROWS_ABOVE_WORD if pattern.width == 1 else _MIN_ROWS_ABOVE_HEADER
-    has_labels = 0 not in pattern.numeric and not pattern.stamps  # as any list of settings has
     first, seen = 0, set()
     for index, record in enumerate(records[: sure[len(sure) // 2]]):
-        text, rows_above = record.text.strip(), bisect_left(sure, index) - first
-        if (
-            text not in seen
-            and not pattern.is_plain(record.cells)
-            and is_header(record.cells, pattern)
-        ):
-            first += rows_above if rows_above < enough or has_labels else 0
+        text, cells, below = record.text.strip(), record.cells, bisect_left(sure, index)
+        if below > first and text not in seen and _is_new_header(cells, pattern):
+            labels = [_DIGITS.sub("", records[i].cells[0]) for i in sure[first:]]
+            if _are_settings(labels[: below - first], labels[below - first :], pattern):
+                first = below
         seen.add(text)
     full = (index for index in sure[first:] if len(records[index].cells) == pattern.width)
     return _with_leading_gaps(records, next(full, sure[first]), pattern)
@@ -88,6 +86,22 @@ def refuse_doubtful_start(rows: list[Record], sample: Sample) -> None:
             "it may be a header or a start time: say where the data starts, as with "
             f"data.first_line={rows[likely].line}, or data.first_line={rows[0].line} if it is data"
         )
+
+
+def _is_new_header(cells: list[str], pattern: RowPattern) -> bool:
+    """A row of failed readings repeats one word, or has its time stamp."""
+    if pattern.is_plain(cells) or pattern.is_sure_row(cells):
+        return False
+    words = pattern.words(cells)
+    return is_header(cells, pattern) and (len(words) < 2 or len(set(words)) > 1)
+
+
+def _are_settings(labels_above: list[str], labels_below: list[str], pattern: RowPattern) -> bool:
+    """Whether the rows above a header, with these first cells, belong to the preamble."""
+    if 0 not in pattern.numeric and not pattern.stamps:
+        return set(labels_above).isdisjoint(labels_below)
+    enough = _MIN_ROWS_ABOVE_WORD if pattern.width == 1 else _MIN_ROWS_ABOVE_HEADER
+    return len(labels_above) < enough
 
 
 def _with_leading_gaps(records: list[Record], start: int, pattern: RowPattern) -> int:

@@ -31,7 +31,7 @@ class TextStyle:
         check_encoding(self.encoding)
         check_choice("separator", self.separator, SEPARATORS)
         check_choice("decimal", self.decimal, (".", ","))
-        check_choice("newline", self.newline, ("\n", "\r\n", "\r", "\r\r\n"))
+        check_choice("newline", self.newline, ("\n", "\r\n", "\r"))
         is_sound = isinstance(self.above, str) and is_list_of(self.quoted, int)
         if not is_sound or not all(map(NUMBER_FORMAT.fullmatch, self.formats)):
             raise InputError("the style of a table is not valid")

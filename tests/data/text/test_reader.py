@@ -121,7 +121,9 @@ def test_every_dialect_gives_the_same_numbers(read, shape, style, newline, optio
 EXPORTS = {
     "logger": (
         '"TOA5","CR1000","1","2","3","4"\n"TIMESTAMP","RECORD","BattV","AirTC"\n'
-        '"TS","RN","Volts","Deg C"\n"","","Min","Avg"\n' + rows('"2030-01-01 00:{i:02}",{i},{},{}'),
+        '"TS","RN","Volts","Deg C"\n"","","Min","Avg"\n'
+        + rows('"2030-01-01 00:{i:02}",{i},{},{}')
+        + '"2030-01-',
         ["BattV", "AirTC"],
     ),
     "motion capture": (
@@ -190,6 +192,8 @@ def test_exports_are_found_and_come_back_byte_for_byte(read, name):
             "a,b\n,\n1,\n,\n3,4\n5\n6,7\n",
             [[NAN] * 2, [1, NAN], [NAN] * 2, [3, 4], [5, NAN], [6, 7]],
         ),
+        ("s,a,b\nN,1,2\nS,off,off\nN,3,4\nS,5,6\n", [[1, 2], [NAN] * 2, [3, 4], [5, 6]]),
+        ("t,a\n9:00,1\n9:01,off\n9:02,3\n9:03,4\n9:04,5\n", [[1], [NAN], [3], [4], [5]]),
         ("a,b\n1.x,2\n3,4\n5,inf\n", [[NAN, 2], [3, 4], [5, NAN]]),
         ('a,b\n"1,234.5",(2)\n\N{MINUS SIGN}3,4-\n', [[1234.5, -2], [-3, -4]]),
         ("a;b\n1,5;1.200\n2,5;1\xa0300\n", [[1.5, 1200], [2.5, 1300]]),
