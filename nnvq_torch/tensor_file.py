@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,9 @@ import torch
 from torch import Tensor
 
 from nnvq_torch.errors import InputError
-from nnvq_torch.files import write_whole
+from nnvq_torch.files import utf8_name, write_whole
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEY = "nnvq_torch"  # one key, because safetensors writes several in no fixed order
 _MAX_HEADER_BYTES = 1 << 20  # far above what a model has
 
@@ -33,7 +35,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     if not path.is_file():
         raise InputError(f"{path}: no such file")
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with open_safetensors(path) as file:
             text = (file.metadata() or {}).get(_KEY)
             if text is None:
                 raise InputError(f"{path} is damaged, or nnvq_torch did not write it")
@@ -49,6 +51,19 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return tensors, header
 
 
+def is_tensor_file(path: Path) -> bool:
+    """Whether `write_tensors` wrote the file, by its first bytes."""
+    with path.open("rb") as file:
+        return f'{{"__metadata__":{{"{_KEY}"'.encode() in file.read(64)
+
+
+@contextmanager
+def open_safetensors(path: Path) -> Iterator[Any]:
+    """Any safetensors file, mapped."""
+    with utf8_name(path) as name, safetensors.safe_open(name, "pt") as file:
+        yield file
+
+
 def _is_truncated(path: Path, error: Exception) -> bool:
     """Whether the file ends within its tensors, or within a header that no tensor follows."""
     with path.open("rb") as file:
@@ -62,12 +77,13 @@ def _check_version(path: Path, header: Any, tensors: dict[str, Tensor]) -> None:
     if not isinstance(version, int) or version < 1:
         raise InputError(f"{path} is damaged: it has no valid format version")
     if version > FORMAT_VERSION:
-        current = header | {"format_version": FORMAT_VERSION}
-        if current.pop("sha256", None) == digest(tensors, current):
-            raise InputError(
-                f"{path} is damaged: it claims the newer format version {version}, "
-                f"but its checksum is that of version {FORMAT_VERSION}"
-            )
+        stored = header.pop("sha256", None)
+        for known in range(1, FORMAT_VERSION + 1):
+            if stored == digest(tensors, header | {"format_version": known}):
+                raise InputError(
+                    f"{path} is damaged: it claims the newer format version {version}, "
+                    f"but its checksum is that of version {known}"
+                )
         raise InputError(
             f"{path} has the newer format version {version}, but this release reads up to "
             f"{FORMAT_VERSION}: upgrade nnvq_torch"

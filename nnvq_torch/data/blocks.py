@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nnvq_torch._utils.integers import ceil_div
+
 Blocks = Iterator[NDArray[Any]]
 
 _RESAMPLED_AT_ONCE = 1 << 19
@@ -39,8 +41,8 @@ def trimmed(blocks: Iterable[NDArray[Any]], start: int, stop: int) -> Blocks:
 def resampling_margin(rate: int, new_rate: int) -> tuple[int, int]:
     """How many input samples lie between common sample times, and how far an output reaches."""
     period = rate // math.gcd(rate, new_rate)
-    reach = 0 if rate == new_rate else _FILTER_REACH * -(-rate // new_rate) + 1
-    return period, -(-reach // period) * period
+    reach = 0 if rate == new_rate else _FILTER_REACH * ceil_div(rate, new_rate) + 1
+    return period, ceil_div(reach, period) * period
 
 
 def resampled(blocks: Iterable[NDArray[Any]], rate: int, new_rate: int) -> Blocks:

@@ -1,6 +1,6 @@
 """A set of vector sequences of any lengths, read a batch at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nnvq_torch._utils.integers import ceil_div
 from nnvq_torch._utils.seeding import seeded_generator
 from nnvq_torch.errors import InputError
 
@@ -90,6 +91,14 @@ class Sequences:
             self, source=self.source[which], starts=self.starts[which], lengths=self.lengths[which]
         )
 
+    def mapped(self, dim: int, change: Callable[[Tensor], Tensor]) -> "Sequences":
+        """With each vector changed to one of `dim`. Files are still read a batch at a time."""
+        sources = [
+            change(rows) if isinstance(rows, Tensor) else _Mapped(rows, change)
+            for rows in self.sources
+        ]
+        return replace(self, dim=dim, sources=sources)
+
     def parts(self, which: Ints, offsets: Ints, lengths: Ints | int) -> "Sequences":
         """Up to `lengths` vectors from `offsets` into the sequences `which`."""
         whole = self.select(which)
@@ -98,7 +107,7 @@ class Sequences:
 
     def segments(self, length: int) -> "Sequences":
         """Every sequence, cut into pieces of at most `length` vectors."""
-        counts = -(-self.lengths // length)
+        counts = ceil_div(self.lengths, length)
         which = np.repeat(np.arange(len(self)), counts)
         piece = np.arange(len(which)) - (np.cumsum(counts) - counts)[which]
         return self.parts(which, piece * length, length)
@@ -205,17 +214,30 @@ class _Flattened:
         return self.array[np.divmod(index, self.array.shape[1])]
 
 
+@dataclass(frozen=True)
+class _Mapped:
+    rows: Rows
+    change: Callable[[Tensor], Tensor]
+
+    def __getitem__(self, index: Ints) -> NDArray[Any]:
+        # In float64, which holds any file's values, in the machine's own byte order.
+        return self.change(torch.from_numpy(np.array(self.rows[index], "f8"))).cpu().numpy()
+
+
 def design_size(codewords: int, dim: int) -> int:
     """How many vectors are ample to place this many codewords."""
     return min(max(_DESIGN_VECTORS, 256 * codewords), _DESIGN_ELEMENTS // dim)
 
 
-def check_values(
-    array: NDArray[Any], name: str, columns: list[int] | None = None, first: int = 0
-) -> None:
-    """Refuse anything but finite real numbers, naming a bad one. Rows count from `first`."""
+def check_real(array: NDArray[Any], name: str) -> None:
+    """Refuse an array of anything but real numbers."""
     if array.dtype.kind not in "biuf":
         raise InputError(f"{name} must hold real numbers, got dtype {array.dtype}")
+
+
+def check_values(array: NDArray[Any], name: str, first: int = 0) -> None:
+    """Refuse anything but finite real numbers, naming a bad one. Rows count from `first`."""
+    check_real(array, name)
     if array.dtype.kind != "f" or array.size == 0:
         return
     if array.ndim > 2 and len(array) == 1:
@@ -223,7 +245,7 @@ def check_values(
     limit = min(MAX_MAGNITUDE, float(np.finfo(array.dtype).max))
     step = max(1, _BLOCK_ELEMENTS * len(array) // array.size)
     for start in range(0, len(array), step):
-        block = array[start : start + step][..., columns or slice(None)]
+        block = array[start : start + step]
         if not -limit <= block.min() <= block.max() <= limit:
             index = np.argwhere(~(np.abs(block) <= limit))[0]
             value = block[tuple(index)]

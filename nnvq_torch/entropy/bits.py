@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from nnvq_torch._utils.integers import ceil_div
 from nnvq_torch.errors import DamagedError
 
 Ints = NDArray[np.int64]
@@ -25,7 +26,7 @@ def pack(values: Ints, widths: Ints | int) -> bytes:
 
 def byte_count(bits: int) -> int:
     """The bytes that hold `bits`."""
-    return -(-bits // 8)
+    return ceil_div(bits, 8)
 
 
 def number_bytes(*numbers: int) -> bytes:
@@ -83,6 +84,11 @@ class Cursor:
         starts = np.cumsum(widths).reshape(widths.shape) - widths
         aligned = words[starts >> 3] << (starts & 7).astype(np.uint64)
         return (aligned >> (64 - widths).astype(np.uint64)).astype(np.int64)
+
+    def flags(self, count: int) -> NDArray[np.bool_]:
+        """`count` single bits."""
+        content = np.frombuffer(self.take(byte_count(count)), np.uint8)
+        return np.unpackbits(content, count=count).view(bool)
 
     def finish(self) -> None:
         """Raise if any bytes are left."""

@@ -1,6 +1,6 @@
 """Canonical Huffman codes, which their lengths alone determine."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -92,12 +92,21 @@ class HuffmanCode:
             return NotImplemented
         return try_form("numba", "huffman", name, *arrays)
 
-    def encode(self, symbols: Iterable[int]) -> bitarray:
-        """The symbols' codes, end to end."""
+    def encode(self, symbols: Any) -> bitarray:
+        """Turn symbols into bits.
+
+        Args:
+            symbols: Integers, in a list or in a tensor or array of any shape.
+
+        Returns:
+            Their codes, end to end.
+        """
+        if hasattr(symbols, "tolist"):
+            symbols = symbols.flatten().tolist()
         bits = bitarray()
         try:
             bits.encode(self._words or {0: bitarray("0")}, symbols)
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             raise InputError(str(error)) from None
         return bits if self._words else bitarray()
 

@@ -7,9 +7,8 @@ from typing import Any
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from nnvq_torch.checkpoint import Saved
-from nnvq_torch.speech.base import SpeechModel
-from nnvq_torch.speech.spectra import RATE
+from nnvq_torch._utils.integers import ceil_div
+from nnvq_torch.model_file import Model
 
 _TAGS = {
     "train_snr_db": "snr_db/train",
@@ -29,7 +28,11 @@ _PICTURES = 4  # in each run
 
 
 class ProgressBar:
-    """Shows the steps done and the latest SNR on standard error."""
+    """A callback for `fit` that shows the steps done and the latest SNR on standard error.
+
+    Args:
+        description: The text before the bar.
+    """
 
     def __init__(self, description: str = "training") -> None:
         self._description = description
@@ -58,15 +61,18 @@ class ProgressBar:
 
 
 class TensorBoard:
-    """Writes the metrics to `log_dir`; with `model` and a `sample`, `[T, dim]`, pictures too.
+    """A callback for `fit` that writes its metrics as TensorBoard events. `close` it afterwards.
 
-    For a speech model, `sample` is `[samples]`, and it can be heard as well.
+    Args:
+        log_dir: The folder for the event file.
+        model: The model being fitted; with `sample`, `add_model` is called now and then.
+        sample: `[T, dim]`. For a speech model it is `[samples]`, and can be heard as well.
     """
 
     def __init__(
         self,
         log_dir: str | PathLike[str],
-        model: Saved | None = None,
+        model: Model | None = None,
         sample: Tensor | None = None,
     ) -> None:
         self._log_dir, self._model, self._sample = str(log_dir), model, sample
@@ -83,17 +89,41 @@ class TensorBoard:
             for name, values in self._recent.items():
                 writer.add_scalar(_TAGS.get(name, name), sum(values) / len(values), step)
             self._recent.clear()
-        if (total - step) % -(-total // _PICTURES) == 0:
-            self._draw(step)
+        in_full = (total - step) % ceil_div(total, _PICTURES) == 0
+        if in_full or validated:
+            self.add_model(step, in_full)
         if validated or step >= total:
             writer.flush()
 
+    def add_model(self, step: int, in_full: bool = True) -> None:
+        """Log each stage's SNR, usage and perplexity on the sample. A host may call this too.
+
+        Args:
+            step: Where the points go.
+            in_full: Whether to add the pictures, and the codebook projector or the audio.
+        """
+        if self._model is None or self._sample is None or not self._model.is_trained:
+            return
+        from nnvq_torch.experiment.domains import domain_of
+
+        domain, writer = domain_of(self._model), self._open()
+        domain.log(writer, self._model, self._sample, step, in_full)
+        for name, figure in domain.figures(self._model, self._sample).items() if in_full else ():
+            writer.add_figure(name, figure, step, close=False)
+
     def add_results(self, hyperparameters: dict[str, Any], results: dict[str, float]) -> None:
-        """Record a finished run in the HPARAMS table."""
+        """Record a finished run in the HPARAMS table.
+
+        Args:
+            hyperparameters: Its settings, by name.
+            results: Its test figures, by name.
+        """
         from torch.utils.tensorboard.summary import hparams
 
         settings = {
-            name: value if isinstance(value, int | float) else str(value)
+            name: value
+            if isinstance(value, int | float)
+            else str(value).encode(errors="replace").decode()
             for name, value in hyperparameters.items()
         }
         results = {f"test/{name}": value for name, value in results.items()}
@@ -116,25 +146,3 @@ class TensorBoard:
 
             self._writer = SummaryWriter(self._log_dir, purge_step=purge_step, flush_secs=5)
         return self._writer
-
-    def _draw(self, step: int) -> None:
-        # A tree has no codebook until its last step.
-        if (
-            self._model is None
-            or self._sample is None
-            or not getattr(self._model, "codebook_size", 1)
-        ):
-            return
-        from nnvq_torch.experiment.plots import figures
-        from nnvq_torch.experiment.speech import decoded
-
-        for name, figure in figures(self._model, self._sample).items():
-            self._writer.add_figure(name, figure, step, close=False)
-        if isinstance(self._model, SpeechModel):
-            versions = {
-                "input": self._sample,
-                "decoded": decoded(self._model, [self._sample])[0][0],
-            }
-            peak = max(float(x.abs().max()) for x in versions.values()) or 1
-            for name, x in versions.items():
-                self._writer.add_audio(f"speech/{name}", x / peak, step, RATE)

@@ -9,39 +9,12 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from nnvq_torch.checkpoint import Saved
-from nnvq_torch.experiment.speech import decoded, spectrograms
 from nnvq_torch.files import write_whole
-from nnvq_torch.metrics import code_counts
 from nnvq_torch.search.tree import Tree
-from nnvq_torch.speech.base import SpeechModel
 
 _MAX_LINES = 4  # more channels than this are drawn as an image
 _SHOWN = 300  # rows of the signal
 _MAX_STAGES = 8
-
-
-def figures(model: Saved, sample: Tensor) -> dict[str, Figure]:
-    """Reconstruction, codebook and usage pictures for a `[T, dim]` sample; or spectrograms."""
-    if isinstance(model, SpeechModel):
-        return {"spectrograms": spectrograms(sample, decoded(model, [sample])[0][0])}
-    codes = model.encode(sample.to(model.template))
-    channels = (
-        model.dim // model.framing.group if model.dim % model.framing.group == 0 else model.dim
-    )
-    x, x_hat = (part.float().cpu().reshape(-1, channels) for part in (sample, model.decode(codes)))
-    pictures = {"tree": _tree(model)} if model.code_lengths is not None else {}
-    return pictures | {
-        "reconstruction": _reconstruction(x, x_hat),
-        "codebook": _codebook(
-            model.decode(torch.arange(model.codebook_size, device=codes.device)[:, None, None])[
-                :, 0
-            ]
-            .float()
-            .cpu()
-        ),
-        "usage": _usage(code_counts(codes, model.codebook_size).cpu()),
-    }
 
 
 def write_figures(pictures: dict[str, Figure], folder: Path) -> None:
@@ -52,7 +25,8 @@ def write_figures(pictures: dict[str, Figure], folder: Path) -> None:
         write_whole(folder / f"{name}.png", buffer.getvalue())
 
 
-def _reconstruction(x: Tensor, x_hat: Tensor) -> Figure:
+def reconstruction(x: Tensor, x_hat: Tensor) -> Figure:
+    """The middle of a `[rows, channels]` signal, beside its copy."""
     start = max(0, (len(x) - _SHOWN) // 2)
     x, x_hat = x[start : start + _SHOWN], x_hat[start : start + _SHOWN]
     figure = Figure(figsize=(9, 5), layout="constrained")
@@ -75,7 +49,8 @@ def _reconstruction(x: Tensor, x_hat: Tensor) -> Figure:
     return figure
 
 
-def _codebook(words: Tensor) -> Figure:
+def codebook(words: Tensor) -> Figure:
+    """`[size, dim]` codewords, as an image and along their principal axes."""
     centred = words - words.mean(0)
     axes_of_spread = torch.linalg.svd(centred, full_matrices=False).Vh
     points = torch.nn.functional.pad(centred @ axes_of_spread[:2].T, (0, 1))
@@ -91,9 +66,9 @@ def _codebook(words: Tensor) -> Figure:
     return figure
 
 
-def _tree(model: Any) -> Figure:
+def tree(stored: Tree, code_lengths: Tensor) -> Figure:
     """Each node above the middle of its leaves, which are coloured by their code's length."""
-    tree = Tree(model.centres.cpu(), model.parents.cpu(), model.penalties.cpu())
+    tree = Tree(stored.centres.cpu(), stored.parents.cpu(), stored.penalties.cpu())
     widths = tree.totals((tree.child_counts == 0).double())
     left, depth = torch.zeros_like(widths), torch.zeros_like(widths)
     for level, nodes in enumerate(tree.levels, 1):
@@ -108,15 +83,16 @@ def _tree(model: Any) -> Figure:
     edges = torch.stack([points[tree.parents[1:]], points[1:]], 1)
     axis.add_collection(LineCollection(list(edges.numpy()), colors="0.6", linewidths=0.5))
     across, down = points[tree.leaves].T
-    leaves = axis.scatter(across, down, c=model.code_lengths.cpu(), s=12, zorder=2)
+    leaves = axis.scatter(across, down, c=code_lengths.cpu(), s=12, zorder=2)
     figure.colorbar(leaves, label="bits of the leaf's code")
-    axis.set(ylabel="depth", xticks=[], title=f"{model.codebook_size} leaves")
+    axis.set(ylabel="depth", xticks=[], title=f"{len(code_lengths)} leaves")
     axis.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     axis.invert_yaxis()
     return figure
 
 
-def _usage(counts: Tensor) -> Figure:
+def usage(counts: Tensor) -> Figure:
+    """How often each stage's codewords occur, from `[stages, size]` counts."""
     figure = Figure(figsize=(9, 4), layout="constrained")
     axis = figure.subplots()
     for stage, row in enumerate(counts[:_MAX_STAGES]):

@@ -17,16 +17,17 @@ import torch.distributed as dist
 
 from nnvq_torch._utils.devices import choose_device
 from nnvq_torch._utils.ranks import Ranks
-from nnvq_torch.checkpoint import Saved, save
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import InputError
-from nnvq_torch.experiment.build import Corpus, build_model, load_corpus
+from nnvq_torch.experiment.build import Corpus, build_model, load_corpus, load_init
 from nnvq_torch.experiment.callbacks import ProgressBar, TensorBoard
 from nnvq_torch.experiment.config import Config
-from nnvq_torch.experiment.plots import figures, write_figures
-from nnvq_torch.experiment.report import fit_baseline, measure, picture_sample
+from nnvq_torch.experiment.domains import domain_of
+from nnvq_torch.experiment.plots import write_figures
+from nnvq_torch.experiment.report import measure
 from nnvq_torch.experiment.run_folder import RunFolder
-from nnvq_torch.files import write_whole
+from nnvq_torch.files import utf8_name, write_whole
+from nnvq_torch.model_file import Model, save
 from nnvq_torch.tensor_file import read_tensors, write_tensors
 from nnvq_torch.training.context import Callback, Snapshot
 
@@ -36,12 +37,13 @@ def train(config: Config, say: Callable[[str], object]) -> dict[str, Any] | None
 
     Everything that the user can get wrong is checked before the run's folder is touched.
     """
-    folder = RunFolder(config.out)
+    run = RunFolder(config.out)
     choose_device(config.device, 0)  # a wrong name is refused before the data is read
-    resumes = folder.check(config) and folder.checkpoint.exists()
-    corpus = load_corpus(config)
-    model = build_model(config.model, corpus.train.dim)
-    model.framing = corpus.framing
+    folder, resumes = run.plan(config)
+    init = load_init(config)
+    corpus = load_corpus(config, init)
+    model = init or build_model(config.model, corpus.train.dim)
+    model.framing = corpus.framing.without_scales()  # until it is fitted
     settings = config.train.check_options(model.fit_options)
     device = choose_device(config.device, model.gpu_saving_to_fit(corpus.train, settings))
     model.to(device)
@@ -49,12 +51,12 @@ def train(config: Config, say: Callable[[str], object]) -> dict[str, Any] | None
     snapshot = checkpoints.read() if resumes else None
 
     def fit(callbacks: list[Callback]) -> None:
-        options = {"checkpoints": checkpoints, "distributed": True, **config.train.given()}
-        model.fit(corpus.train, config.seed, callbacks, **options)
+        options: dict[str, Any] = settings.given() | {"checkpoints": checkpoints}
+        model.fit(corpus.train, config.seed, callbacks, distributed=True, warm_start=init is not None, **options)
 
     with _process_group(device) as ranks, ExitStack() as stack:
         if ranks.rank == 0:
-            stack.enter_context(folder.claim(config))
+            stack.enter_context(run.claim(config))
         ranks.add_up([torch.zeros(1, device=device)])  # wait until an old checkpoint is gone
         if ranks.rank > 0:
             checkpoints.writes = False
@@ -65,26 +67,31 @@ def train(config: Config, say: Callable[[str], object]) -> dict[str, Any] | None
         say(f"{corpus.train.total:,} training vectors of dimension {corpus.train.dim}, on {device}")
         if snapshot is not None:
             say(f"resuming from step {snapshot.notes['step']}")
-        sample = picture_sample(corpus.train, model)
-        board = stack.enter_context(closing(TensorBoard(folder.path, model, sample)))
+        sample = domain_of(model).picture_sample(model, corpus.train)
+        log_dir = stack.enter_context(utf8_name(folder.path))
+        board = stack.enter_context(closing(TensorBoard(log_dir, model, sample)))
         started = time.perf_counter()
         with closing(ProgressBar()) as bar:
             fit([bar, board])
         seconds = time.perf_counter() - started
+        model.framing = corpus.framing
         save(model, folder.model)
         say(f"trained in {seconds:.0f} s; testing")
         return _finish(model, corpus, config, folder, board)
 
 
 def _finish(
-    model: Saved, corpus: Corpus, config: Config, folder: RunFolder, board: TensorBoard
+    model: Model, corpus: Corpus, config: Config, folder: RunFolder, board: TensorBoard
 ) -> dict[str, Any]:
-    baseline = fit_baseline(model, corpus.train, config.seed)
+    domain = domain_of(model)
+    baseline = domain.fit_baseline(model, corpus.train, config.seed)
     if baseline is not None:
         save(baseline, folder.baseline)
     source = config.data.source if config.data.test is None else None
     metrics = measure(model, baseline, corpus.test, config.data.segment, source)
-    write_figures(figures(model, picture_sample(corpus.test, model)), folder.path)
+    write_figures(
+        domain.figures(model, domain.picture_sample(model, corpus.test.sequences)), folder.path
+    )
     settings = {key: value for key, value in config.flat().items() if value is not None}
     settings |= {f"model.{name}": value for name, value in model.arguments().items()}
     results = {name: metrics[name] for name in ("snr_db", "bits_per_vector")}
@@ -93,7 +100,6 @@ def _finish(
     board.add_results(settings, results)
     board.close()
     write_whole(folder.metrics, json.dumps(metrics, indent=2).encode() + b"\n")
-    folder.checkpoint.unlink(missing_ok=True)
     return metrics
 
 

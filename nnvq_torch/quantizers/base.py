@@ -1,5 +1,6 @@
 """The contract that every quantizer keeps."""
 
+import copy
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -39,8 +40,17 @@ if TYPE_CHECKING:
 MAX_DIM = MAX_HIDDEN = 1 << 13
 MAX_STAGES = 256
 COMMITMENT, RATE_PENALTY = 0.01, 0.02
-_SHARED_SETTINGS = frozenset(  # that a composite passes on to its narrower quantizers
-    ["beam", "lookahead", "stage_dropout", "commitment", "rate_penalty", "sync_ranks"]
+# What may be set on a trained model. A composite passes these on to its narrower quantizers.
+SETTINGS = frozenset(
+    [
+        "beam",
+        "lookahead",
+        "stage_dropout",
+        "commitment",
+        "rate_penalty",
+        "sync_ranks",
+        "use_encoder",
+    ]
 )
 
 
@@ -69,6 +79,10 @@ class Quantizer(nn.Module, ABC):
     codebook_dim: int | None = None
     sync_ranks = True  # False if, in a distributed job, only some ranks make training calls
     fit_options: tuple[str, ...] | None = None  # the settings that `fit` takes; None is all
+    decoding_arguments: tuple[str, ...] | None = None  # that a fingerprint covers; None is all
+    domain = "vectors"  # decides how the commands test it, and code files with it
+    writes_files = True
+    stores_half = False  # whether a model file keeps in float16 the tensors that it holds exactly
     framing = Framing()  # how the commands turn files into this model's vectors
 
     # The parts that a model may own.
@@ -147,9 +161,15 @@ class Quantizer(nn.Module, ABC):
             steps, temperature, batch_size, window, learning_rate, beam, stage_dropout, augment
         ).check_options(self.fit_options)
         data = Sequences.of(data, self.dim, ordered=self.state_size > 0)
-        options = checkpoints, distributed, bool(warm_start) and self.is_trained
+        is_warm, model = bool(warm_start) and self.is_trained, self.eval()
+        if not is_warm:
+            self.framing = self.framing.without_scales()  # they were those of other data
+        elif self.framing.scales is not None:
+            data = data.mapped(self.dim, self.framing.to_model_units)
+            model = self.without_scales()
+        options = checkpoints, distributed, is_warm
         with fitting(self.template.device, seed, callback, *options) as context:
-            self.eval()._train(data, settings, context)
+            model._train(data, settings, context)
         return self
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Quantized:
@@ -379,6 +399,36 @@ class Quantizer(nn.Module, ABC):
         """What the model was last converted to. Its weights stay in float32 at least."""
         return self.template.dtype if self._is_inner else self._output_like.dtype
 
+    @property
+    def input_mean(self) -> Tensor:
+        """The mean of the training input, `[dim]`; zeros if the model does not keep it."""
+        if self.inner is not None:
+            return self.inner.input_mean()
+        return self.template.new_zeros(self.dim) if self.units is None else self.units.mean
+
+    @property
+    def description(self) -> str:
+        """The model's name in a table of results."""
+        return type(self).__name__
+
+    def variants(self) -> dict[str, "Quantizer"]:
+        """Other ways to use the same weights, which `nnvq evaluate` tests too.
+
+        Returns:
+            The models, by name.
+        """
+        return {}
+
+    def without_scales(self) -> Self:
+        """For input from which a table's column offsets and scales were taken out already.
+
+        Returns:
+            A view of the same weights.
+        """
+        view = copy.copy(self)
+        view.framing = self.framing.without_scales()
+        return view
+
     def check_trained(self) -> None:
         """Refuse a model that cannot code yet."""
         if not self.is_trained:
@@ -454,7 +504,7 @@ class Quantizer(nn.Module, ABC):
 
     def _prediction(self, x: Tensor) -> Tensor:
         """What could be predicted of `[rows, T, dim]` frames without coding them."""
-        return torch.zeros_like(x) if self.units is None else self.units.mean.clone().expand_as(x)
+        return self.input_mean.clone().expand_as(x)
 
     def _decoder_states(self, codes: Tensor) -> tuple[Tensor, Tensor]:
         """`decoder_states` of `[rows, T, stages]`. A model with memory must write its own."""
@@ -500,6 +550,6 @@ class Quantizer(nn.Module, ABC):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name in _SHARED_SETTINGS and getattr(self, "inner", None) is not None:
+        if name in SETTINGS and getattr(self, "inner", None) is not None:
             for quantizer in self.inner.quantizers:  # type: ignore[union-attr]
                 setattr(quantizer, name, value)

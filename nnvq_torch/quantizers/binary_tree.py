@@ -39,6 +39,7 @@ class BinaryTreeVQ(Quantizer):
         20
     """
 
+    decoding_arguments = ()
     fit_options = ("steps",)
 
     def __init__(
@@ -65,7 +66,11 @@ class BinaryTreeVQ(Quantizer):
     @property
     def codebooks(self) -> Tensor:
         """A copy of the leaves, `[1, codebook_size, dim]`, in the order of their codes."""
-        return self.tree.codebook[None]
+        return self.framing.to_file_units(self.tree.codebook)[None]
+
+    @property
+    def input_mean(self) -> Tensor:
+        return self.get_buffer("centres")[0]
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         self._store.reset(self, self.template)
@@ -86,6 +91,3 @@ class BinaryTreeVQ(Quantizer):
 
     def _decode(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
         return Decoded(self.tree.decode(codes), state)
-
-    def _prediction(self, x: Tensor) -> Tensor:
-        return self.tree.centres[0].expand_as(x)

@@ -51,6 +51,7 @@ class CodebookVQ(Quantizer):
         (torch.Size([2000, 1, 2]), torch.Size([2000, 1, 8]))
     """
 
+    decoding_arguments = ()
     fit_options = ("steps", "temperature")
     units: Normalizer
     updater: OnlineUpdater
@@ -113,7 +114,11 @@ class CodebookVQ(Quantizer):
         """A copy of the codewords, `[stages, codebook_size, dim]`, in the units of the input."""
         if self.inner is not None:
             raise InputError("with groups or codebook_dim, see the codebooks of inner.quantizers")
-        return self.codewords.in_input_units(self.units)
+        words, framing = self.codewords.in_input_units(self.units), self.framing
+        if framing.scales is not None:  # the offsets belong in the first stage alone
+            words = framing.to_file_units(words)
+            words[1:] -= framing.to_file_units(words.new_zeros(self.dim))
+        return words
 
     def gpu_saving_to_encode(self, vectors: int) -> float:
         searches = 1 + self.beam * (self.stages - 1)
@@ -127,10 +132,10 @@ class CodebookVQ(Quantizer):
     def _fit(self, data: Sequences, settings: FitSettings, context: FitContext) -> None:
         if context.warm_start and self.batches_seen == IMPORTED:
             self.updater.measure_input(data.design_vectors(1, context.seed, self.template))
+        self.updater.set_calls(self)
         fit = refit_codebook if context.warm_start else fit_codebook
         with small_steps(self.template):
             fit(self.units, self.codewords, self.beam, data, settings, context)
-        self.updater.set_calls(self)
         context.ranks.copy_from(0, self.state_dict().values())
 
     def _search(

@@ -1,8 +1,7 @@
 """`groups` and `codebook_dim`: a model that hands its work to narrower ones of its own class."""
 
-import dataclasses
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -47,8 +46,8 @@ def split(
     if groups > 1:
         model.inner = Groups([cls(**arguments | _slice_of(model)) for _ in range(groups)])
     elif codebook_dim is not None and codebook_dim < model.dim:
-        narrow = cls(**arguments | {"dim": codebook_dim, "codebook_dim": None})
-        model.inner = Projected(model.dim, narrow)
+        arguments.update(dim=codebook_dim, codebook_dim=None)
+        model.inner = Projected(model.dim, cls(**arguments))
     else:
         return False
     model._apply(lambda tensor: tensor)  # float32, whatever the default dtype
@@ -76,6 +75,9 @@ class Composite(nn.Module, ABC):
             quantizer.reset_parameters(generator)
 
     @abstractmethod
+    def input_mean(self) -> Tensor: ...
+
+    @abstractmethod
     def fit(self, data: Sequences, settings: FitSettings, context: FitContext) -> None: ...
 
     @abstractmethod
@@ -96,6 +98,9 @@ class Composite(nn.Module, ABC):
 class Groups(Composite):
     """One quantizer for each slice of the vector. Code `stage * groups + group` is that pair's."""
 
+    def input_mean(self) -> Tensor:
+        return torch.cat([quantizer.input_mean for quantizer in self.quantizers])
+
     def fit(self, data: Sequences, settings: FitSettings, context: FitContext) -> None:
         stored = {} if context.snapshot is None else context.snapshot.tensors
         context.groups = len(self.quantizers)
@@ -106,7 +111,7 @@ class Groups(Composite):
                 context.step = int(stored[name])
             else:
                 columns = slice(group * quantizer.dim, (group + 1) * quantizer.dim)
-                own = _mapped(data, quantizer.dim, lambda x, columns=columns: x[..., columns])
+                own = data.mapped(quantizer.dim, operator.itemgetter((..., columns)))
                 quantizer._train(own, settings, context)
             context.finished |= prefixed(name, quantizer.state_dict())
             context.finished[name] = torch.tensor(context.step, device="cpu")
@@ -160,13 +165,16 @@ class Projected(Composite):
         self.projection.reset_parameters(generator)
         super().reset_parameters(generator)
 
+    def input_mean(self) -> Tensor:
+        return self.projection.mean.detach()
+
     def fit(self, data: Sequences, settings: FitSettings, context: FitContext) -> None:
         quantizer = self.quantizers[0]
         if not context.warm_start:
             rng = np.random.default_rng(context.seed)
             self.projection.fit(data.sample(_AXES_VECTORS, rng, quantizer.template), context.ranks)
         mean, down, _ = (weight.detach() for weight in self.projection.weights())
-        projected = _mapped(data, quantizer.dim, lambda x: (x.to(mean) - mean) @ down)
+        projected = data.mapped(quantizer.dim, lambda x: (x.to(mean) - mean) @ down)
         quantizer._train(projected, settings, context)
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Quantized:
@@ -230,21 +238,3 @@ def _interleaved(codes: tuple[Tensor, ...]) -> Tensor:
 def _joined(pairs: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     first, second = (torch.cat(parts, -1) for parts in zip(*pairs, strict=True))
     return first, second
-
-
-@dataclasses.dataclass(frozen=True)
-class _MappedRows:
-    rows: Any
-    change: Callable[[Tensor], Tensor]
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.change(torch.tensor(self.rows[index], device="cpu")).cpu().numpy()
-
-
-def _mapped(data: Sequences, dim: int, change: Callable[..., Tensor]) -> Sequences:
-    """`data` with each vector changed to one of `dim`. Files are still read a batch at a time."""
-    sources = [
-        change(rows) if isinstance(rows, Tensor) else _MappedRows(rows, change)
-        for rows in data.sources
-    ]
-    return dataclasses.replace(data, dim=dim, sources=sources)

@@ -1,4 +1,7 @@
-"""Where a call goes: to a composite's quantizers, into a compiled graph, or to `calls.py`."""
+"""Where a call goes: to a composite's quantizers, into a compiled graph, or to `calls.py`.
+
+A model that was trained on a table first has each column's offset and scale taken out here.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,6 +9,7 @@ from torch import Tensor
 
 from nnvq_torch._utils.precision import HALF_DTYPES
 from nnvq_torch._utils.tracing import compiling
+from nnvq_torch.layers.frames import ABSENT
 from nnvq_torch.quantizers import calls, compiled
 from nnvq_torch.quantizers.calls import DecoderStates, Quantized
 from nnvq_torch.quantizers.inputs import as_codes, as_frames, as_state, check_finite
@@ -18,7 +22,10 @@ if TYPE_CHECKING:
 def forward(model: "Quantizer", x: Any, mask: Any) -> Quantized:
     """`Quantizer.forward`."""
     calls.start_if_never_loaded(model)
-    if model.inner is None:
+    if model.framing.scales is not None:
+        scaled = forward(model.without_scales(), *_scaled(model, x, mask))
+        result = scaled._replace(quantized=_unscaled(model, scaled.quantized, scaled.codes))
+    elif model.inner is None:
         result = (compiled if compiling() else calls).forward(model, x, mask)
     else:
         x, mask = as_frames(x, mask, model.dim, model.template)
@@ -38,6 +45,8 @@ def encode(
 ) -> tuple[Tensor, Tensor]:
     """The codes of `x`, and the state after them."""
     calls.start_if_never_loaded(model)
+    if model.framing.scales is not None:
+        x, mask = _scaled(model, x, mask)
     if model.inner is None:
         return (compiled if compiling() else calls).encode(model, x, mask, state, search)
     x, mask = as_frames(x, mask, model.dim, model.template)
@@ -50,6 +59,9 @@ def encode(
 def decode(model: "Quantizer", codes: Any, state: Any) -> tuple[Tensor, Tensor]:
     """The vectors of `codes`, and the state after them."""
     calls.start_if_never_loaded(model)
+    if model.framing.scales is not None:
+        output, state = decode(model.without_scales(), codes, state)
+        return _unscaled(model, output, codes), state
     if model.inner is None:
         return (compiled if compiling() else calls).decode(model, codes, state)
     codes = as_codes(codes, model.codes_per_frame, model.template)
@@ -60,7 +72,20 @@ def decode(model: "Quantizer", codes: Any, state: Any) -> tuple[Tensor, Tensor]:
 
 def decoder_states(model: "Quantizer", codes: Any) -> DecoderStates:
     """`Quantizer.decoder_states`."""
+    if model.framing.scales is not None:
+        states, predictions = decoder_states(model.without_scales(), codes)
+        return DecoderStates(states, _unscaled(model, predictions, codes))
     if model.inner is None:
         return calls.decoder_states(model, codes)
     codes = as_codes(codes, model.codes_per_frame, model.template)
     return DecoderStates(*model.inner.decoder_states(codes))
+
+
+def _scaled(model: "Quantizer", x: Any, mask: Any) -> tuple[Tensor, Tensor | None]:
+    x, mask = as_frames(x, mask, model.dim, model.template)
+    return model.framing.to_model_units(x), mask
+
+
+def _unscaled(model: "Quantizer", output: Tensor, codes: Any) -> Tensor:
+    is_absent = as_codes(codes, model.codes_per_frame, model.template)[..., :1] == ABSENT
+    return model.framing.to_file_units(output).masked_fill(is_absent, 0)

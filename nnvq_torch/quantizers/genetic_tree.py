@@ -61,6 +61,7 @@ class GeneticTreeVQ(Quantizer):
         (100, torch.Size([2000, 1, 1]))
     """
 
+    decoding_arguments = ()
     fit_options = ("steps",)
 
     def __init__(
@@ -150,7 +151,11 @@ class GeneticTreeVQ(Quantizer):
     @property
     def codebooks(self) -> Tensor:
         """A copy of the leaves, `[1, codebook_size, dim]`, in the order of their codes."""
-        return self.tree.codebook[None]
+        return self.framing.to_file_units(self.tree.codebook)[None]
+
+    @property
+    def input_mean(self) -> Tensor:
+        return self.get_buffer("centres")[0]
 
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         self._store.reset(self, self.template)
@@ -189,6 +194,3 @@ class GeneticTreeVQ(Quantizer):
 
     def _decode(self, codes: Tensor, mask: Tensor | None, state: Tensor) -> Decoded:
         return Decoded(self.tree.decode(codes), state)
-
-    def _prediction(self, x: Tensor) -> Tensor:
-        return self.tree.centres[0].expand_as(x)

@@ -33,5 +33,6 @@ def nearest_leaves(
         raise InputError(f"beam must be at least k, {k}, got {beam}")
     x, _ = as_frames(x, None, model.dim, model.template)
     check_finite("x", x)
+    x = model.framing.to_model_units(x)
     distances, codes = tree.nearest_leaves(x.flatten(0, -2), k, min(beam, model.codebook_size))
     return distances.view(*x.shape[:-1], k), codes.view(*x.shape[:-1], k)

@@ -1,5 +1,6 @@
 """The codebook-excited neural quantizer of Ma, Nishi and Wei (1997)."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -57,6 +58,7 @@ class NNVQ(Quantizer):
         torch.Size([1000, 1])
     """
 
+    decoding_arguments = ()
     units: Normalizer
 
     def __init__(
@@ -92,6 +94,15 @@ class NNVQ(Quantizer):
         self.encoder.reset_parameters(generator)
         self.decoder.reset_parameters(generator)
         super().reset_parameters(generator)
+
+    @property
+    def description(self) -> str:
+        return super().description + (", encoder network" if self.use_encoder else "")
+
+    def variants(self) -> dict[str, Quantizer]:
+        other = copy.deepcopy(self)
+        other.use_encoder = not self.use_encoder
+        return {"encoder" if other.use_encoder else "search": other}
 
     def search_settings(
         self, beam: int | None = None, lookahead: int | None = None, stages: int | None = None

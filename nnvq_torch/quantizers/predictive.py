@@ -81,6 +81,7 @@ class PredictiveNNVQ(Quantizer):
         (torch.Size([8, 100, 2]), True)
     """
 
+    decoding_arguments = ()
     units: Normalizer
 
     def __init__(

@@ -59,6 +59,10 @@ class SpeechModel(nn.Module, ABC):
 
     framing = Framing(sample_rate=RATE)
     fit_options = ("steps", "augment")
+    domain, dim = "speech", 1
+    decoding_arguments: tuple[str, ...] | None = ()  # these two are as in `Quantizer`
+    stores_half = False
+    writes_files = False
     celp: Celp
     _usual_steps: int
     _usual_copies: int
@@ -70,8 +74,21 @@ class SpeechModel(nn.Module, ABC):
 
     @property
     def is_trained(self) -> bool:
-        """Whether the model has been fitted."""
+        """Whether the model has been fitted, if only in part."""
         return bool(self.celp.excitation.codewords.counts.any())
+
+    @property
+    def description(self) -> str:
+        """The model's name in a table of results."""
+        return type(self).__name__
+
+    def variants(self) -> dict[str, "SpeechModel"]:
+        """Models to test beside this one.
+
+        Returns:
+            The models, by name.
+        """
+        return {}
 
     def fit(
         self,

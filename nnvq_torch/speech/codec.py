@@ -92,6 +92,8 @@ class SpeechCodec(SpeechModel):
         torch.Size([1, 1600])
     """
 
+    decoding_arguments = ("stage_choices", "weighting")
+    stores_half = writes_files = True
     _usual_steps, _usual_copies = 24_000, 7
 
     def __init__(

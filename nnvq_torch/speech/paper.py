@@ -53,6 +53,15 @@ class PaperCelp(SpeechModel):
         self.celp = Celp(ORDER, PitchPredictor(SUBFRAME, None), codebook)
         self._finish_building()
 
+    @property
+    def description(self) -> str:
+        return f"CELP, {self.excitation} excitation"
+
+    def variants(self) -> dict[str, SpeechModel]:
+        gaussian = PaperCelp(self.codebook_size, excitation="gaussian", weighting=self.weighting)
+        gaussian.reset_parameters(torch.Generator().manual_seed(0))
+        return {"baseline": gaussian.to(self.template)}
+
     @torch.no_grad()
     def forward(self, recordings: Sequence[Tensor]) -> list[Tensor]:
         """Each recording, `[samples]`, as the decoder gives it back."""

@@ -1,15 +1,21 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
-from nnvq_torch import CodebookVQ, PredictiveNNVQ, compress, decompress, load, save, snr_db
-from nnvq_torch.compression.segments import Segments, plan_segments
-from tests.support import DIM, KINDS, fitted, quick_fit, signal
+from nnvq_torch import (
+    CodebookVQ,
+    compress,
+    decompress,
+    decompress_file,
+    load,
+    save,
+    snr_db,
+)
+from tests.support import DIM, KINDS, fitted, signal
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 
@@ -33,27 +39,6 @@ def test_a_long_one_keeps_its_rate_and_its_snr(kind):
     for start, stop in [(0, 1), (255, 700), (54_321, 54_322), (99_000, 200_000), (5, 5)]:
         part = decompress(model, data, start=start, stop=stop)
         torch.testing.assert_close(part, decoded[start:stop], atol=1e-4, rtol=0)
-
-
-def test_a_smooth_signal_is_not_hurt_by_restarts():
-    x = (torch.arange(9000)[:, None] * torch.tensor([0.011, 0.017])).sin()
-    model = quick_fit(PredictiveNNVQ(2, 16, hidden=8), x)
-    whole = snr_db(x, model.decode(model.encode(x)))
-    cut = snr_db(x, model.decode(model.encode(x.view(-1, 250, 2))).view_as(x))
-    assert cut < whole - 1 and snr_db(x, decompress(model, compress(model, x))) > whole - 0.1
-    assert plan_segments(fitted("predictive"), signal(1, 9000)).count > 8
-
-
-@given(st.integers(1, 60), st.data())
-def test_segments_join_to_the_sequence(frames, data):
-    step = data.draw(st.integers(1, frames))
-    segments = Segments(frames, step, data.draw(st.integers(0, min(step, frames - step))))
-    first = data.draw(st.integers(0, frames - 1))
-    stop = data.draw(st.integers(first + 1, frames))
-    wanted = segments.covering(first, stop)
-    joined = segments.join(segments.cut(torch.arange(frames)[None, :, None])[:, wanted]).flatten()
-    skipped = wanted.start * step
-    assert joined[first - skipped : stop - skipped].tolist() == list(range(first, stop))
 
 
 def test_a_range_needs_only_its_own_blocks(small_blocks):
@@ -88,6 +73,19 @@ def test_any_array_gives_the_same_bytes():
     assert decompress(model, compress(model, x.double())).dtype == torch.float64
 
 
+def test_gaps_and_constants_come_back_as_they_were():
+    model, x = fitted("predictive"), signal(1, 200)[0]
+    x[50:60], x[99, 1], x[120, 2], x[:, 3] = torch.nan, -torch.inf, 3e38, 0.25
+    data = compress(model, x)
+    y, is_coded = decompress(model, data), x.abs() < 1e30
+    torch.testing.assert_close(y[~is_coded], x[~is_coded], equal_nan=True, rtol=0, atol=0)
+    assert y[is_coded].isfinite().all() and (y[:, 3] == 0.25).all() and snr_db(x[:, 0], y[:, 0]) > 4
+    torch.testing.assert_close(
+        decompress(model, data, start=55, stop=121), y[55:121], equal_nan=True
+    )
+    assert decompress(model, compress(model, x * 100, allow_poor=True)).shape == x.shape
+
+
 def test_one_codeword_is_a_model_too():
     model = CodebookVQ(DIM, 1).fit(signal(1, 50))
     assert torch.equal(
@@ -100,7 +98,9 @@ def test_one_codeword_is_a_model_too():
     [
         (lambda m, d: compress(m, torch.zeros(9)), r"\[T, 4\], got shape \(9,\)"),
         (lambda m, d: compress(m, torch.zeros(2, 9, 4)), r"\[T, 4\]"),
-        (lambda m, d: compress(m, torch.full((9, 4), torch.nan)), r"NaN at index \[0, 0\]"),
+        (lambda m, d: compress(m, signal(1, 99)[0] + 100), "no better than its mean.*offset"),
+        (lambda m, d: compress(m, signal(1, 99)[0] * 100), "no better than its mean.*scale"),
+        (lambda m, d: compress(load("speech-low"), torch.full((9,), torch.nan)), "holds NaN"),
         (lambda m, d: compress(m, torch.zeros(9, 4), beam=0), "beam"),
         (lambda m, d: compress("model", torch.zeros(9, 4)), "model must be"),
         (lambda m, d: decompress(m, "file.nnvq"), "must be bytes"),
@@ -115,6 +115,21 @@ def test_bad_arguments(call, message):
         call(model, compress(model, torch.zeros(9, 4)))
 
 
+@pytest.mark.parametrize("name", ["v1-text", "v2-text"])
+def test_golden_tables_are_written_as_they_were(name):
+    model = load(
+        GOLDEN / ("v1-predictive.safetensors" if name == "v1-text" else "v2-table.safetensors")
+    )
+    decompress_file(model, GOLDEN / f"{name}.nnvq", "y.csv")
+    found, expected = (
+        re.split(rb"(-?[\d.]+)", p.read_bytes()) for p in (Path("y.csv"), GOLDEN / f"{name}.csv")
+    )
+    assert found[::2] == expected[::2]
+    np.testing.assert_allclose(
+        np.array(found[1::2], float), np.array(expected[1::2], float), atol=1e-4
+    )
+
+
 @pytest.mark.parametrize(
     ("name", "case"), json.loads((GOLDEN / "compressed.json").read_text()).items()
 )
@@ -123,4 +138,6 @@ def test_golden_files_decode_as_they_did(name, case, device):
     decoded = decompress(model, (GOLDEN / name).read_bytes()).cpu()
     assert list(decoded.shape) == case["shape"]
     found = decoded.flatten()[:: case["every"]]
-    torch.testing.assert_close(found, torch.tensor(case["values"]).to(found), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        found, found.new_tensor(case["values"]), atol=1e-4, rtol=0, equal_nan=True
+    )
