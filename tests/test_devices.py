@@ -127,7 +127,7 @@ def use(kind, device):
     layer = model if kind in TREE_KINDS else KINDS[kind](DIM, SIZE).to(device)
     for _ in range(5):
         layer.train()(x.requires_grad_()).loss.backward()
-    return decompress(model, compress(model, x[0].detach())).cpu(), weights(layer)
+    return decompress(model, compress(model, x[0].detach(), allow_poor=True)).cpu(), weights(layer)
 
 
 @pytest.mark.parametrize("kind", ["codebook-stages", "nnvq", "predictive-beam", "genetic-tree"])
@@ -154,7 +154,9 @@ def test_no_tensor_is_made_on_the_default_device(kind):
         model, fresh = KINDS[kind](DIM, SIZE), copy.deepcopy(layer).train()
         with torch.device(default):
             quick_fit(model, x, 3, temperature=0.1)
-            return [fresh(x)[0] for _ in range(5)], decompress(model, compress(model, x[0]))
+            return [fresh(x)[0] for _ in range(5)], decompress(
+                model, compress(model, x[0], allow_poor=kind == "nnvq")
+            )
 
     torch.testing.assert_close(results("meta"), results("cpu"))
 
