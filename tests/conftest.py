@@ -4,7 +4,7 @@ import hypothesis
 import pytest
 import torch
 
-from nnvq_torch import torch_kernels
+from nnvq_torch import registry, torch_kernels
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this as each kernel is defined
@@ -24,6 +24,18 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_users_classes(monkeypatch):
+    """What one test registers, no other sees. Calling the result forgets them sooner."""
+
+    def forget():
+        monkeypatch.setattr(registry, "_entries", [e for e in registry._entries if e.module])
+        monkeypatch.setattr(registry, "_users_classes", {})
+
+    forget()
+    return forget
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

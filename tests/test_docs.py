@@ -33,3 +33,10 @@ def test_the_examples_run_and_learn(name, arguments, least, monkeypatch, capsys)
     monkeypatch.setattr(sys, "argv", [name, *arguments])
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     assert float(re.search(r"(-?[\d.]+) dB", capsys.readouterr().out)[1]) > least
+
+
+def test_the_token_model_example_runs(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["token_model", "--steps=20"])
+    runpy.run_path(str(ROOT / "examples/token_model.py"), run_name="__main__")
+    bits = [float(figure) for figure in re.findall(r"([\d.]+) bits", capsys.readouterr().out)]
+    assert len(bits) == 2 and all(4 < figure < 8.2 for figure in bits)

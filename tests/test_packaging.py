@@ -1,4 +1,5 @@
 import doctest
+import inspect
 import re
 import subprocess
 import sys
@@ -6,6 +7,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 
 import nnvq_torch
 
@@ -33,8 +35,36 @@ def test_imports_stay_light(code, unwanted):
     assert not set(modules) & set(unwanted.split())
 
 
-def test_every_public_name_is_there_and_documented():
-    assert all(getattr(nnvq_torch, name).__doc__ for name in nnvq_torch.__all__)
+def public_functions():
+    """Each public function, constructor and method, with the docstring that help() gives it."""
+    for name in nnvq_torch.__all__:
+        item = getattr(nnvq_torch, name)
+        if inspect.isclass(item) and (issubclass(item, Exception) or name == "Checkpoints"):
+            continue
+        yield name, item
+        for member, _ in (
+            inspect.getmembers(item, inspect.isroutine) if inspect.isclass(item) else ()
+        ):
+            method = getattr(item, member)
+            is_ours = (getattr(method, "__module__", None) or "").startswith("nnvq_torch")
+            if is_ours and member[0] != "_" and member not in ("extra_repr", "requires_grad_"):
+                yield f"{name}.{member}", method
+
+
+def test_every_public_docstring_lists_its_arguments_and_result():
+    missing = []
+    for name, function in public_functions():
+        text, signature = inspect.getdoc(function), inspect.signature(function)
+        wanted = [f"{argument}:" for argument in signature.parameters if argument != "self"]
+        if not inspect.isclass(function) and signature.return_annotation is not None:
+            wanted.append("Returns:")
+        missing += [f"{name} {word}" for word in wanted if word not in text]
+    assert missing == []
+
+
+def test_every_quantizer_is_one_class_below_the_contract():
+    for name in ("BinaryTreeVQ", "CodebookVQ", "GeneticTreeVQ", "NNVQ", "PredictiveNNVQ"):
+        assert getattr(nnvq_torch, name).__bases__ == (nnvq_torch.Quantizer,)
 
 
 def test_type_checkers_see_the_same_names():
@@ -44,14 +74,14 @@ def test_type_checkers_see_the_same_names():
     assert {name: module for module, name in imports} == nnvq_torch._MODULES
 
 
-@pytest.mark.parametrize(
-    "name", [n for n in nnvq_torch.__all__ if ">>>" in getattr(nnvq_torch, n).__doc__]
-)
-def test_the_examples_in_docstrings_run(name, tmp_path, monkeypatch):
+EXAMPLES = {item: name for name, item in public_functions() if ">>>" in (item.__doc__ or "")}
+
+
+@pytest.mark.parametrize("item", EXAMPLES, ids=EXAMPLES.values())
+def test_the_examples_in_docstrings_run(item, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    item = getattr(nnvq_torch, name)
-    names = dict(vars(sys.modules[item.__module__]))
-    example = doctest.DocTestParser().get_doctest(item.__doc__, names, name, None, 0)
+    names = vars(sys.modules[item.__module__]) | {"torch": torch}
+    example = doctest.DocTestParser().get_doctest(item.__doc__, names, item.__name__, None, 0)
     assert doctest.DocTestRunner().run(example).failed == 0
 
 

@@ -52,7 +52,14 @@ def train(config: Config, say: Callable[[str], object]) -> dict[str, Any] | None
 
     def fit(callbacks: list[Callback]) -> None:
         options: dict[str, Any] = settings.given() | {"checkpoints": checkpoints}
-        model.fit(corpus.train, config.seed, callbacks, distributed=True, warm_start=init is not None, **options)
+        model.fit(
+            corpus.train,
+            config.seed,
+            callbacks,
+            distributed=True,
+            warm_start=init is not None,
+            **options,
+        )
 
     with _process_group(device) as ranks, ExitStack() as stack:
         if ranks.rank == 0:
