@@ -91,8 +91,3 @@ def is_users(name: str) -> bool:
     """Whether a user registered a class under this name."""
     entry = find_entry(name)
     return entry is not None and entry.module is None
-
-
-def has_users_classes() -> bool:
-    """Whether a user has registered any."""
-    return bool(_users_classes)

@@ -70,7 +70,7 @@ def test_a_cut_or_flipped_file_never_loads_wrongly(tmp_path_factory, place, bit)
     ("change", "message"),
     [
         (lambda h, t: h.update(format_version=3), "format version 3.*upgrade"),
-        (lambda h, t: h.update({"class": "eval"}), "no class 'eval'"),
+        (lambda h, t: h.update({"class": "eval"}), "'eval' is none of"),
         (lambda h, t: h["arguments"].update(dim=8000), "should be .*8000"),
         (lambda h, t: h["arguments"].update(hidden=10**12), "hidden must be"),
         (lambda h, t: h["arguments"].update(colour=1), "colour"),

@@ -223,8 +223,11 @@ def load_config(name: str | Path, overrides: list[str] | None = None) -> Config:
         found = "it is empty" if document is None else "it must hold `key: value` lines"
         raise InputError(f"{path} is not a config: {found}")
     settings: dict[str, Any] = {"out": f"runs/{path.stem}"}
-    for key, value in [*_flatten(document).items(), *map(_parse_override, overrides or [])]:
-        _assign(settings, key.strip().lower(), value)
+    given = [*_flatten(document).items(), *map(_parse_override, overrides or [])]
+    items = [(key.strip().lower(), value) for key, value in given]
+    entry = registry.find_entry(str(dict(items).get("model.type") or "predictive"))
+    for key, value in items:  # only the keys of the package's own classes are known here
+        _assign(settings, key, value, any_model_key=entry is None or entry.module is None)
     config = _validated(settings)
     if config.data.train is None and config.data.gauss_markov is None:
         raise InputError("data.train is not set: add data.train=FILE_OR_FOLDER")
@@ -287,11 +290,10 @@ def _flatten(settings: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
+def _assign(settings: dict[str, Any], key: str, value: Any, any_model_key: bool = False) -> None:
     """Set a dotted key; None restores its default."""
     known = _known_keys()
-    may_be_a_users = key.startswith("model.") and registry.has_users_classes()
-    if key not in known and not may_be_a_users:
+    if key not in known and not (any_model_key and key.startswith("model.")):
         close = [name for name in known if name.endswith(f".{key.split('.')[-1]}")]
         close = close or difflib.get_close_matches(key, known, 1)
         raise InputError(f"unknown key {key}" + (f"; did you mean {close[0]}?" if close else ""))

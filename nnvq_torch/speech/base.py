@@ -129,11 +129,26 @@ class SpeechModel(nn.Module, ABC):
         return self
 
     def gpu_saving_to_encode(self, vectors: int) -> float:
-        """Nothing: the search makes a hundred small launches for each subframe."""
+        """For `device=auto`.
+
+        Args:
+            vectors: How many samples there are to encode.
+
+        Returns:
+            Zero: the search makes a hundred small launches for each subframe.
+        """
         return 0.0
 
     def gpu_saving_to_fit(self, data: Sequences, settings: FitSettings) -> float:
-        """Nothing, for the same reason."""
+        """For `device=auto`.
+
+        Args:
+            data: The training data.
+            settings: Those of `fit`.
+
+        Returns:
+            Zero, for the same reason.
+        """
         return 0.0
 
     def arguments(self) -> dict[str, Any]:

@@ -146,7 +146,8 @@ def test_other_columns_come_back_as_they_were(capsys):
 
 def test_text_in_another_encoding_keeps_its_bytes():
     saved(group=2, columns=[1, 2])
-    Path("x.csv").write_bytes("lieu,°C,b\nZürich,1,2\nGenève,3,4\n".encode("cp1252"))
+    lines = [f"{('Zürich', 'Genève')[i % 2]},{a:.2f},{b:.2f}" for i, (a, b) in enumerate(ROWS)]
+    Path("x.csv").write_bytes("\n".join(["lieu,°C,b", *lines, ""]).encode("cp1252"))
     round_trip("x.csv", "y.csv")
     assert re.match("lieu,°C,b\nZürich,.*\nGenève,", Path("y.csv").read_text("cp1252"))
 

@@ -137,6 +137,7 @@ def test_the_far_corners_equal_the_torch_form(form, case):
 
 def test_numba_gives_a_row_the_same_bits_in_any_company(two_threads):
     model, z = random_model(24, 64, 2, 16), torch.randn(19, 50, 24)
+    model.updater.set_calls(model)
     codes, state = model.encode_chunk(z)
     for row in (0, 18):
         torch.testing.assert_close(

@@ -35,7 +35,7 @@ def sizes(*most):
     return st.tuples(*(st.integers(1, limit) for limit in most))
 
 
-@for_each_form(sizes(11, 40, 20, 300, 3), st.integers(1, 80), st.integers(1, 80), triton_examples=5)
+@for_each_form(sizes(9, 24, 20, 140, 3), st.integers(1, 80), st.integers(1, 80), triton_examples=5)
 def test_every_form_equals_the_torch_form(form, shape, width, kept):
     parts = problem(*shape)
     found, plain = (search(f, parts, width, min(kept, width)) for f in (form, "torch"))

@@ -31,9 +31,11 @@ def test_the_rate_penalty_is_on_what_cannot_be_predicted(kind, model, x):
     model.rate_penalty = 0
     without = model(x).loss
     model.rate_penalty = 1
-    mean = model.centres[0] if "tree" in kind else model.units.mean
-    share = float((model(x).loss - without).detach() / (x - mean).square().mean())
-    assert share == (pytest.approx(0.45, abs=0.2) if "predictive" in kind else pytest.approx(1))
+    centred = x - model.input_mean
+    if "predictive" in kind:
+        centred[:, 1:] -= 0.3 * centred[:, :-1] @ model.predictor.matrices[0]
+        assert centred.square().mean() < 0.85 * (x - model.input_mean).square().mean()
+    torch.testing.assert_close(model(x).loss - without, centred.square().mean())
 
 
 @adaptive
