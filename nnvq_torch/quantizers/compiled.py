@@ -20,7 +20,7 @@ def forward(model: "Quantizer", x: Tensor, mask: Tensor | None) -> Quantized:
     x, mask = as_frames(x, mask, model.dim, model.template)
     inputs = _differentiated(model, x) if torch.is_grad_enabled() else []
     like = [x, _codes_like(model, x), x.new_empty(()), *inputs]
-    results = call_eagerly(_forward, model._handle, [x, mask], [int(bool(inputs))], like)
+    results = call_eagerly(_forward, model._handle, [x, mask], [len(inputs)], like)
     output, codes, loss, *gradients = results
     for tensor, gradient in zip(inputs, gradients, strict=True):
         loss = loss + ((tensor - tensor.detach()) * gradient).sum()  # adds zero, with that gradient
@@ -44,11 +44,12 @@ def decode(model: "Quantizer", codes: Tensor, state: Tensor | None) -> tuple[Ten
     return output, state
 
 
-def _forward(model: "Quantizer", x: Tensor, mask: Tensor | None, wants_grad: int) -> list[Tensor]:
-    x = x.detach().requires_grad_(bool(wants_grad))
+def _forward(model: "Quantizer", x: Tensor, mask: Tensor | None, gradients: int) -> list[Tensor]:
+    wants_grad = gradients > 0
+    x = x.detach().requires_grad_(wants_grad)
     # A host's hooks must not see this graph, which is gone again before the operator returns.
     own_hooks = torch.autograd.graph.saved_tensors_hooks(_unchanged, _unchanged)
-    with torch.set_grad_enabled(bool(wants_grad)), own_hooks:
+    with torch.set_grad_enabled(wants_grad), own_hooks:
         calls.start_if_never_loaded(model)
         result = calls.forward(model, x, mask, in_graph=True)
         if not wants_grad:
