@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from nnvq_torch import registry, torch_kernels
+from tests.support import DIM, EVERY_KIND, KINDS, SIZE, fitted, signal
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this as each kernel is defined
@@ -54,3 +55,23 @@ def two_threads():
 def without_kernels():
     with torch_kernels():
         yield
+
+
+@pytest.fixture(params=KINDS)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def model(kind, device):
+    return fitted(kind).to(device)
+
+
+@pytest.fixture
+def fresh(kind, device):
+    return EVERY_KIND[kind](DIM, SIZE).to(device)
+
+
+@pytest.fixture
+def x(device):
+    return signal(3, 21, seed=1).to(device)

@@ -44,6 +44,13 @@ def keeping_float32(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], T
     return at_least_float32
 
 
+def upcast_stored(_: object, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """A hook before `load_state_dict`, whose `assign=True` would keep a half-precision dtype."""
+    for name, tensor in state.items():
+        if name.startswith(prefix) and getattr(tensor, "dtype", None) in HALF_DTYPES:
+            state[name] = tensor.float()
+
+
 def _rounds_products(device: torch.device, convolves: bool) -> bool:
     backends: Any = torch.backends
     if device.type == "cuda":

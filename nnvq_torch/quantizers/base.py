@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from nnvq_torch._utils.arguments import constructor_arguments
 from nnvq_torch._utils.opaque import Handle
-from nnvq_torch._utils.precision import HALF_DTYPES, keeping_float32
+from nnvq_torch._utils.precision import keeping_float32, upcast_stored
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import InputError, check_float, check_int
@@ -41,17 +41,7 @@ MAX_DIM = MAX_HIDDEN = 1 << 13
 MAX_STAGES = 256
 COMMITMENT, RATE_PENALTY = 0.01, 0.02
 # What may be set on a trained model. A composite passes these on to its narrower quantizers.
-SETTINGS = frozenset(
-    [
-        "beam",
-        "lookahead",
-        "stage_dropout",
-        "commitment",
-        "rate_penalty",
-        "sync_ranks",
-        "use_encoder",
-    ]
-)
+SETTINGS = "beam lookahead stage_dropout commitment rate_penalty sync_ranks use_encoder".split()
 
 
 class Quantizer(nn.Module, ABC):
@@ -67,9 +57,9 @@ class Quantizer(nn.Module, ABC):
         stages: The codes of a frame.
         beam: The paths that a search keeps by default.
         commitment: The weight of the loss that moves the input toward its quantized value.
-        rate_penalty: The weight of the loss that moves it toward what could be predicted of it.
-            That keeps a host's latents bounded without, as a strong commitment does, starving
-            their weaker dimensions.
+        rate_penalty: The weight of the loss that moves it toward its mean, or toward part of what
+            could be predicted of it. That keeps a host's latents bounded without, as a strong
+            commitment does, starving their weaker dimensions.
     """
 
     state_size = 0  # of one stream
@@ -116,6 +106,7 @@ class Quantizer(nn.Module, ABC):
         self.units, self.inner = None, None
         self.register_buffer("code_lengths", None)
         self.register_buffer("_output_like", torch.empty(0, device="cpu"), persistent=False)
+        self.register_load_state_dict_pre_hook(upcast_stored)
 
     def fit(
         self,
@@ -541,12 +532,6 @@ class Quantizer(nn.Module, ABC):
         if was_meta and not (self.template.is_meta or self._is_inner):  # `to_empty` leaves garbage
             self.reset_parameters()
         return self
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        for name, tensor in state.items():  # `assign=True` would keep their dtype
-            if name.startswith(prefix) and getattr(tensor, "dtype", None) in HALF_DTYPES:
-                state[name] = tensor.float()
-        super()._load_from_state_dict(state, prefix, *rest)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from nnvq_torch._utils.arguments import constructor_arguments
 from nnvq_torch._utils.integers import ceil_div
-from nnvq_torch._utils.precision import keeping_float32
+from nnvq_torch._utils.precision import keeping_float32, upcast_stored
 from nnvq_torch._utils.seeding import seeded_generator
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.sequences import Sequences, to_array
@@ -174,6 +174,7 @@ class SpeechModel(nn.Module, ABC):
     def _finish_building(self) -> None:
         """A constructor's last step."""
         self._apply(lambda tensor: tensor)
+        self.register_load_state_dict_pre_hook(upcast_stored)
         if not self.template.is_meta:
             self.reset_parameters()
 

@@ -6,8 +6,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from nnvq_torch import ChannelsFirst, CodebookVQ, InputError, PredictiveNNVQ, snr_db
-from tests.quantizers.test_fit import Shelf
 from tests.support import fitted, quick_fit, same, signal, train_in_host, weights
+from tests.training.test_fit import Shelf
 
 both = pytest.mark.parametrize("cls", [CodebookVQ, PredictiveNNVQ])
 

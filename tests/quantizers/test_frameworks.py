@@ -204,6 +204,9 @@ def test_the_speech_codec_ignores_the_default_dtype(dtype):
         assert_close(codec.decode(codes), expected)
         assert snr_db(expected.T, codec.decode(codec.encode(x)).T) > 8
     assert_close(codec.half().decode(codes), expected)
+    halves = {k: v.half() if v.is_floating_point() else v for k, v in weights(codec).items()}
+    codec.load_state_dict(halves, assign=True)
+    assert snr_db(expected.T, codec.decode(codes).T) > 20
 
 
 @each_kind

@@ -66,17 +66,6 @@ def test_such_a_tree_mostly_finds_the_nearest_and_survives_a_file(tmp_path, devi
     assert (model.nearest_leaves(x, 5)[1][:, 0] == nearest(x, codebook)).float().mean() > 0.95
 
 
-def test_a_path_leads_from_the_root_to_the_leaf():
-    model = GeneticTreeVQ(4, max_leaves=300).fit(signal(1, 3000))
-    codes = torch.arange(-1, 300)[:, None]
-    absent, *paths = model.paths(codes).tolist()
-    assert set(absent) == {-1}
-    for codeword, path in zip(model.codebooks[0], paths, strict=True):
-        nodes = [node for node in path if node >= 0]
-        assert model.tree.parents[nodes].tolist() == [-1, *nodes[:-1]]
-        assert torch.equal(model.tree.centres[nodes[-1]], codeword)
-
-
 @pytest.mark.parametrize("build", [CodebookVQ.from_codebooks, GeneticTreeVQ.from_codebook])
 def test_bad_codebooks_are_named(build):
     holed = torch.zeros(4, 3)

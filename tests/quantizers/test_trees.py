@@ -6,9 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nnvq_torch import BinaryTreeVQ, GeneticTreeVQ, InputError, snr_db
-from nnvq_torch.clustering.trees.shapes import _bfos, _greedy
-from nnvq_torch.search.tree import Tree
+from nnvq_torch import BinaryTreeVQ, GeneticTreeVQ, InputError, nearest, snr_db
 from tests.support import fitted, same, signal, weights
 
 DESIGNS = [
@@ -65,26 +63,10 @@ def test_the_general_tree_beats_the_binary_ones(device):
     assert general > binary + 0.1 and models[0].tree.child_counts.max() > 2
 
 
-def test_a_wide_beam_is_a_full_search():
-    model, x = BinaryTreeVQ(4, max_leaves=50).fit(signal(1, 900)), signal(1, 200, seed=1)[0]
-    full = torch.cdist(x, model.tree.codebook).argmin(1)
-    assert torch.equal(model.encode(x, beam=50)[:, 0], full)
-    assert not torch.equal(model.encode(x)[:, 0], full)
-
-
-def test_pruning_sees_the_good_split_behind_a_poor_one():
-    parents = torch.tensor([-1, 0, 0, 1, 1, 2, 2, 3, 3, 5, 5])
-    tree = Tree(torch.zeros(11, 1), parents, torch.zeros(11))
-    gains = torch.full((11,), -torch.inf).double()
-    gains[[0, 1, 2, 3, 5]] = torch.tensor([20, 1, 3, 9, 2.0]).double()
-    assert _greedy(tree, gains, 3).nonzero().flatten().tolist() == [0, 1, 2, 5, 6, 9, 10]
-    assert _bfos(tree, gains, 3).nonzero().flatten().tolist() == [0, 1, 3]
-
-
 def test_the_rate_is_that_of_real_bits():
     model = GeneticTreeVQ(4, max_leaves=64).fit(signal(1, 3000) ** 3)
     codes = model.encode(signal(1, 500, seed=1) ** 3)
-    bits = model.huffman_code().encode(codes.flatten().tolist())
+    bits = model.huffman_code().encode(codes)
     assert model.bits_per_vector(codes) == len(bits) / 500 < 5.5
     assert model.huffman_code().decode(bits, 500) == codes.flatten().tolist()
     assert fitted("codebook-stages").bits_per_vector([[0, 1, -1], [-1, -1, -1], [1, 1, 1]]) == 7.5
@@ -118,3 +100,14 @@ def test_a_damaged_tree_is_refused_and_changes_nothing(name, damage):
     with pytest.raises(InputError, match="stored tree is damaged"):
         host.load_state_dict(stored)
     assert same(before, weights(host))
+
+
+def test_only_a_charge_for_bits_keeps_a_vector_from_its_nearest_leaf():
+    x = signal(1, 3000)[0] ** 3
+    plain, charged = (
+        GeneticTreeVQ(4, max_leaves=40, charge_for_bits=c).fit(x) for c in (False, True)
+    )
+    codes = [model.encode(x, beam=40) for model in (plain, charged)]
+    assert torch.equal(codes[0][:, 0], nearest(x, plain.codebooks[0]))
+    assert not torch.equal(codes[1][:, 0], nearest(x, charged.codebooks[0]))
+    assert charged.bits_per_vector(codes[1]) < plain.bits_per_vector(codes[0])

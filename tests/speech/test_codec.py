@@ -169,3 +169,9 @@ def test_the_commands_need_no_model(capsys):
 def test_bad_arguments(arguments):
     with pytest.raises(InputError, match=next(iter(arguments))):
         SpeechCodec(**arguments)
+
+
+@pytest.mark.parametrize("shape", [(1600,), (1, 1601), (1, 0), (1, 1, 160)])
+def test_encode_names_a_wrong_shape(shape):
+    with pytest.raises(ValueError, match="in whole frames of 160 samples, got shape"):
+        load("speech-low").encode(torch.zeros(shape))
