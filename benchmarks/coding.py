@@ -85,7 +85,8 @@ def model_rows(
     """Its rows of the two tables: for many vectors, and for one."""
     x, batch = frames[:_VECTORS], frames[:_VECTORS].view(-1, _ROW, DIM)
     codes, packed = model.encode(batch), compress(model, x)
-    snr = snr_db(batch, model.decode(codes))
+    sample = slice(_SAMPLE // _ROW)  # the frames on which the peers were measured
+    snr = snr_db(batch[sample], model.decode(codes[sample]))
     adequate = [peer for peer in others if peer.snr >= min(snr - 0.2, max(p.snr for p in others))]
     candidates = [peer for peer in adequate if peer.snr < min(p.snr for p in adequate) + 2]
     works = (

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import coding, commands, nearest, recurrent, speech, steps, training
+from benchmarks import coding, commands, nearest, operations, recurrent, speech, steps, training
 from benchmarks.peers import choose_faiss_blas
 
 
@@ -14,6 +14,7 @@ def main() -> None:
         "nearest": nearest.report,
         "training": lambda: training.report(options.data),
         "steps": lambda: steps.report("cpu"),
+        "operations": operations.report,
         "recurrent": lambda: recurrent.report(options.data),
         "coding": lambda: coding.report(options.data),
         "speech": lambda: speech.report_speed(options.data / "speech/test"),
