@@ -34,6 +34,7 @@ if TYPE_CHECKING:  # type checkers cannot read `_MODULES`; a test holds the two 
     from nnvq_torch.quantizers.predictive import PredictiveNNVQ as PredictiveNNVQ
     from nnvq_torch.registry import register as register
     from nnvq_torch.search.settings import Search as Search
+    from nnvq_torch.signal.codec import SignalCodec as SignalCodec
     from nnvq_torch.speech.codec import SpeechCodec as SpeechCodec
     from nnvq_torch.speech.codec import SpeechCodes as SpeechCodes
     from nnvq_torch.training.annealing import AnnealedOptimizer as AnnealedOptimizer
@@ -77,6 +78,7 @@ _MODULES = {
     "PredictiveNNVQ": "quantizers.predictive",
     "register": "registry",
     "Search": "search.settings",
+    "SignalCodec": "signal.codec",
     "SpeechCodec": "speech.codec",
     "SpeechCodes": "speech.codec",
     "AnnealedOptimizer": "training.annealing",

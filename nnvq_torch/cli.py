@@ -119,16 +119,17 @@ def _compress(options: argparse.Namespace) -> None:
     from nnvq_torch._utils.devices import choose_device
     from nnvq_torch.compression.files import compress_file
     from nnvq_torch.model_file import load
-    from nnvq_torch.speech.shipped import DEFAULT
 
-    model = load(options.model or DEFAULT)
-    # Taking the files for float32 is close enough to choose a device by.
-    files = options.source.rglob("*") if options.source.is_dir() else [options.source]
-    size = sum(map(os.path.getsize, filter(os.path.isfile, files)))
-    vectors = size // (4 * model.dim)
-    model.to(choose_device(options.device, model.gpu_saving_to_encode(vectors)))
-    choices = {"beam": options.beam, "allow_poor": options.allow_poor, **reading}
-    _convert(compress_file, "compressing", model, options, **choices)
+    model, saving = load(options.model) if options.model else None, 0.0
+    if model:
+        # Taking the files for float32 is close enough to choose a device by.
+        files = options.source.rglob("*") if options.source.is_dir() else [options.source]
+        size = sum(map(os.path.getsize, filter(os.path.isfile, files)))
+        saving = model.gpu_saving_to_encode(size // (4 * model.dim))
+    device = choose_device(options.device, saving)
+    names = "snr", "max_error", "bits", "beam", "allow_poor"
+    choices = {name: getattr(options, name) for name in names} | reading | {"device": device}
+    _convert(compress_file, "compressing", model and model.to(device), options, **choices)
 
 
 def _decompress(options: argparse.Namespace) -> None:
@@ -211,12 +212,19 @@ def _parser() -> argparse.ArgumentParser:
     compress.set_defaults(run=_compress)
     decompress = commands.add_parser("decompress", help="restore a file or a folder")
     decompress.set_defaults(run=_decompress)
-    for command, default in ((compress, "speech-default"), (decompress, "the file's speech model")):
+    defaults = "the signal codec; speech-default for audio with no target", "the package's own"
+    for command, default in zip((compress, decompress), defaults, strict=True):
         command.add_argument("source", type=_existing, metavar="IN")
         command.add_argument("target", type=Path, metavar="OUT")
         models = "a model file, a run's folder, speech-low, speech-default or speech-high"
         command.add_argument("--model", help=f"{models} (default: {default})")
         command.add_argument("--force", action="store_true", help="replace an existing output")
+    targets = compress.add_argument_group(
+        "targets", "The signal codec guarantees one of these. The default is --snr 40."
+    ).add_mutually_exclusive_group()
+    targets.add_argument("--snr", type=float, metavar="DB", help="the least SNR, by column in a table")
+    targets.add_argument("--max-error", type=float, metavar="E", help="the largest error of any value")
+    targets.add_argument("--bits", type=float, metavar="B", help="the most bits a row, header included")
     compress.add_argument(
         "--allow-poor", action="store_true", help="write even what is no better than its mean"
     )

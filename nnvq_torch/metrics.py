@@ -82,9 +82,9 @@ class RunningError:
 
     def __init__(self) -> None:
         self.count = 0  # of rows
-        # Each of these becomes `[columns]`. `_variation` is the sum of squares about the mean.
+        # Each of these becomes `[columns]`. `variation` is the sum of squares about the mean.
         zero = torch.zeros(1, dtype=torch.float64, device="cpu")
-        self._present = self._mean = self._variation = self._noise = self._largest = zero
+        self.present = self._mean = self.variation = self._noise = self._largest = zero
 
     def add(self, x: Tensor, x_hat: Tensor) -> None:
         """Take in `[..., columns]` values and their copies. NaN in `x` is a gap, and left out."""
@@ -114,27 +114,27 @@ class RunningError:
         if gaps is not None:
             deviations.masked_fill_(gaps, 0)
         # Chan's update, since sums of squares about zero would cancel on offset data.
-        shift, share = mean - self._mean, present / (self._present + present).clamp(min=1)
-        between = shift.square() * self._present * share
-        self._variation = self._variation + deviations.square_().sum(1) + between
-        self._mean, self._present = self._mean + shift * share, self._present + present
+        shift, share = mean - self._mean, present / (self.present + present).clamp(min=1)
+        between = shift.square() * self.present * share
+        self.variation = self.variation + deviations.square_().sum(1) + between
+        self._mean, self.present = self._mean + shift * share, self.present + present
         self._largest = torch.maximum(self._largest, errors.amax(1))
         self._noise = self._noise + errors.square_().sum(1)
 
     @property
     def mse(self) -> float:
         """The mean squared error of an element."""
-        return float(self._noise.sum() / self._present.sum().clamp(min=1))
+        return float(self._noise.sum() / self.present.sum().clamp(min=1))
 
     @property
     def snr_db(self) -> float:
         """See `snr_db`."""
-        return decibels(float(self._variation.sum()), float(self._noise.sum()))
+        return decibels(float(self.variation.sum()), float(self._noise.sum()))
 
     def fidelity(self, labels: Sequence[str], by_column: bool) -> Fidelity:
         """With `by_column`, each column counts alike in the SNR, whatever its units."""
         exact = self._noise == 0
-        shares = (self._noise / self._variation).masked_fill(exact, 0)
+        shares = (self._noise / self.variation).masked_fill(exact, 0)
         snr = self.snr_db
         if by_column and not exact.all():
             snr = decibels(1, float(shares[~exact].mean()))
@@ -144,7 +144,7 @@ class RunningError:
 
     def mean_and_std(self, column: int) -> tuple[float, float]:
         """Of the original values of one column."""
-        variance = self._variation[column] / self._present[column].clamp(min=1)
+        variance = self.variation[column] / self.present[column].clamp(min=1)
         return float(self._mean[column]), float(variance.sqrt())
 
 

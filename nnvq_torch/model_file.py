@@ -13,7 +13,8 @@ from nnvq_torch.errors import InputError
 from nnvq_torch.kernels.nearest import search_dtype
 from nnvq_torch.quantizers.base import SETTINGS, Quantizer
 from nnvq_torch.registry import find_class, find_entry, is_users
-from nnvq_torch.speech import shipped
+from nnvq_torch import shipped
+from nnvq_torch.signal.codec import SignalCodec
 from nnvq_torch.speech.base import SpeechModel
 from nnvq_torch.tensor_file import digest, read_tensors, write_tensors
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from nnvq_torch.speech.codec import SpeechCodec
 
 RUN_MODEL = "model.safetensors"  # in a run's folder
-Model = Quantizer | SpeechModel
+Model = Quantizer | SpeechModel | SignalCodec
 Expected = TypeVar("Expected", bound=Model)
 
 # Only training reads these, so they are no part of what a compressed file needs.
@@ -32,7 +33,7 @@ def save(model: Model, path: str | PathLike[str]) -> None:
     """Write one safetensors file with a model's weights, class, arguments and framing.
 
     Args:
-        model: A quantizer or speech model, on any device. A class of your own must be registered.
+        model: A quantizer or a codec, on any device. A class of your own must be registered.
         path: The file. It replaces an older one only once it is complete.
 
     Example:
@@ -44,7 +45,7 @@ def save(model: Model, path: str | PathLike[str]) -> None:
     name = type(model).__name__
     if not isinstance(model, Model) or not find_entry(name) or find_class(name) is not type(model):
         raise InputError(
-            f"save takes a quantizer or a speech model, got {name}; register a subclass with "
+            f"save takes a quantizer or a codec, got {name}; register a subclass with "
             "@nnvq_torch.register, and store a host model through its state_dict"
         )
     tensors = model.state_dict()

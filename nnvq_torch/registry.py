@@ -23,6 +23,7 @@ _entries = [
     Entry("codebook", "CodebookVQ", "quantizers.codebook"),
     Entry("genetic_tree", "GeneticTreeVQ", "quantizers.genetic_tree"),
     Entry("binary_tree", "BinaryTreeVQ", "quantizers.binary_tree"),
+    Entry("signal", "SignalCodec", "signal.codec"),
     Entry("speech", "SpeechCodec", "speech.codec"),
     Entry("celp", "PaperCelp", "speech.paper"),
 ]

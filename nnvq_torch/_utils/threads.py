@@ -8,10 +8,15 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypeVar
 
 import torch
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class _Threads(threading.local):
@@ -44,6 +49,20 @@ def hosts_threads() -> AbstractContextManager[None]:
 def sleeping_count() -> int:
     """How many sleeping threads the kernels may use; 0 if they are to share torch's."""
     return _threads.sleeping
+
+
+def on_all_cores(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """`function` of each item, on as many threads as torch has. It should let go of the GIL."""
+    threads = min(len(items), _threads.sleeping or torch.get_num_threads())
+    if threads <= 1:
+        return list(map(function, items))
+    with ThreadPoolExecutor(threads - 1) as pool:
+        others = [pool.submit(function, item) for item in items[1:]]
+        # This thread takes the first item, and then from the end those that no other has started.
+        own = {0: function(items[0])}
+        while (index := len(items) - len(own)) and others[index - 1].cancel():
+            own[index] = function(items[index])
+    return [own[i] if i in own else others[i - 1].result() for i in range(len(items))]
 
 
 @contextmanager

@@ -37,17 +37,7 @@ class ContainerWriter:
 
     def finish(self, header: Header, target: IO[bytes]) -> None:
         """Write the whole file."""
-        fields = header.to_bytes()
-        if len(fields) >> 8 * _HEADER_SIZE_BYTES:
-            raise InputError("its names and preamble are past the limit of 16 MB")
-        Header.parse(fields, FORMAT_VERSION)  # never write what could not be read
-        attachment = header.attachment and _framed(
-            zlib.compress(header.attachment), _ATTACHMENT_SEED
-        )
-        total = _PREFIX + len(fields) + _WORD + len(attachment) + self._spool.seek(0, io.SEEK_END)
-        sizes = _bytes(total, _FILE_SIZE_BYTES) + _bytes(len(fields), _HEADER_SIZE_BYTES)
-        start = MAGIC + bytes([FORMAT_VERSION]) + sizes + fields
-        target.write(start + _checksum(start) + attachment)
+        target.write(_start(header, self._spool.seek(0, io.SEEK_END)))
         self._spool.seek(0)
         shutil.copyfileobj(self._spool, target)
 
@@ -95,6 +85,24 @@ class ContainerReader:
         if self.size > total:
             raise DamagedError(f"{self.size - total} bytes follow its end")
         return fields, version
+
+
+def container_bytes(header: Header) -> int:
+    """The size of a file with this header, less its blocks' payloads."""
+    return len(_start(header, 0)) + header.block_count * 2 * _WORD
+
+
+def _start(header: Header, block_bytes: int) -> bytes:
+    """All that comes before the blocks."""
+    fields = header.to_bytes()
+    if len(fields) >> 8 * _HEADER_SIZE_BYTES:
+        raise InputError("its names and preamble are past the limit of 16 MB")
+    Header.parse(fields, FORMAT_VERSION)  # never write what could not be read
+    attachment = header.attachment and _framed(zlib.compress(header.attachment), _ATTACHMENT_SEED)
+    total = _PREFIX + len(fields) + _WORD + len(attachment) + block_bytes
+    sizes = _bytes(total, _FILE_SIZE_BYTES) + _bytes(len(fields), _HEADER_SIZE_BYTES)
+    start = MAGIC + bytes([FORMAT_VERSION]) + sizes + fields
+    return start + _checksum(start) + attachment
 
 
 def _framed(payload: bytes, seed: int) -> bytes:

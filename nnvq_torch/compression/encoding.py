@@ -1,5 +1,7 @@
 """From a source's blocks to those of a compressed file."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 
 import numpy as np
@@ -7,14 +9,18 @@ import torch
 
 from nnvq_torch._utils.integers import ceil_div
 from nnvq_torch.compression.coders.base import Coder, Progress
-from nnvq_torch.compression.container import ContainerWriter
+from nnvq_torch.compression.coders.signal import PREFIX_BYTES, SignalCoder
+from nnvq_torch.compression.container import ContainerWriter, container_bytes
 from nnvq_torch.compression.extras import write_extras
 from nnvq_torch.compression.header import MAX_BLOCK_VALUES, MAX_RANK, Header
 from nnvq_torch.compression.quality import Quality, counts_by_column, find_precision
+from nnvq_torch.compression.target import Survey
+from nnvq_torch.data.precision import Precision
 from nnvq_torch.data.sequences import check_values
 from nnvq_torch.data.source import MAX_COLUMNS, Block, Description, Kind, Source, Tiling
 from nnvq_torch.entropy.bits import Cursor
 from nnvq_torch.errors import check_int
+from nnvq_torch.metrics import MAX_SNR_DB, RunningError
 
 
 def has_extras(coder: Coder, description: Description) -> bool:
@@ -42,6 +48,37 @@ def encode_source(
         report(1)
         done = block.share_done
         lengths.append(block.values.shape[1])
+    return _header(coder, source, tiling, lengths)
+
+
+def prepared(coder: Coder, source: Source, reopen: Callable[[], AbstractContextManager[Source]]) -> Coder:
+    """The coder, ready for the source's blocks. For that it may read the content through once."""
+    if not isinstance(coder, SignalCoder):
+        return coder
+    if coder.target.max_error:
+        return coder.aimed(source, None)
+    with reopen() as again:
+        return coder.aimed(source, _survey(coder, again))
+
+
+def _survey(coder: SignalCoder, source: Source) -> Survey:
+    coder.check(source.description)
+    tiling, moments, lengths, other_bytes = _tiling(source.description, coder), RunningError(), [], 0
+    for block in source.blocks(tiling):
+        values = torch.from_numpy(np.require(block.values, requirements="W"))
+        values = values[..., 0].T if source.description.kind == Kind.AUDIO else values
+        moments.add(values, values)
+        lengths.append(block.values.shape[1])
+        if coder.target.bits:
+            other_bytes += len(_extras(coder, source.description, block)[0]) + PREFIX_BYTES
+    if coder.target.bits:
+        header = _header(coder, source, tiling, lengths)
+        other_bytes += container_bytes(replace(header, snr_db=MAX_SNR_DB))
+    return Survey(moments, moments.count, other_bytes)
+
+
+def _header(coder: Coder, source: Source, tiling: Tiling, lengths: list[int]) -> Header:
+    """For a source that has ended, whose blocks had these lengths."""
     described = {
         field.name: getattr(source.description, field.name) for field in fields(Description)
     }
@@ -63,22 +100,27 @@ def encode_source(
 def _payload(
     coder: Coder, source: Source, block: Block, quality: Quality | None, progress: Progress
 ) -> bytes:
-    description, extras = source.description, b""
     values = np.require(block.values, requirements=["C", "W"])
-    if has_extras(coder, description):
-        is_whole = description.output_dtype.kind != "f"
-        by_column = is_whole or counts_by_column(description.kind, coder.framing)
-        block = replace(block, precision=find_precision(values, by_column))
-        extras = write_extras(block, description)
-    elif block.gaps is not None:
-        check_values(values[0], "the sound")
+    extras, precision = _extras(coder, source.description, block)
     if not values.size:  # a table's block may hold only text
         return extras
-    codes = coder.encode(torch.from_numpy(values), progress)
+    codes = coder.encode(torch.from_numpy(values), progress, precision)
     if quality is not None:
         decoded = coder.decode(Cursor(codes), values.shape, slice(0, values.shape[1]))
-        quality.add(values, decoded.cpu().numpy(), block.precision)
+        quality.add(values, decoded.cpu().numpy(), precision)
     return extras + codes
+
+
+def _extras(coder: Coder, description: Description, block: Block) -> tuple[bytes, Precision | None]:
+    """What the block stores beside its codes, and the precision that is part of that."""
+    if not has_extras(coder, description):
+        if block.gaps is not None:
+            check_values(block.values[0], "the sound")
+        return b"", None
+    is_whole = description.output_dtype.kind != "f"
+    by_column = is_whole or counts_by_column(description.kind, coder.framing)
+    precision = find_precision(block.values, by_column)
+    return write_extras(replace(block, precision=precision), description), precision
 
 
 def _tiling(description: Description, coder: Coder) -> Tiling:

@@ -12,15 +12,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from nnvq_torch import shipped
 from nnvq_torch.compression.coders.base import Coder, Progress
 from nnvq_torch.compression.coders.choice import Model, coder_for, matching_coder
 from nnvq_torch.compression.container import ContainerReader, ContainerWriter
 from nnvq_torch.compression.decoding import Content
-from nnvq_torch.compression.encoding import encode_source
+from nnvq_torch.compression.encoding import encode_source, prepared
 from nnvq_torch.compression.header import Header
 from nnvq_torch.compression.outputs import SUFFIX, check_outputs, compressed_name, restored_name
 from nnvq_torch.compression.quality import Quality
 from nnvq_torch.compression.report import FileReport, Report
+from nnvq_torch.compression.target import Target
 from nnvq_torch.data import audio, formats
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.listing import list_files
@@ -28,6 +30,7 @@ from nnvq_torch.data.source import Kind
 from nnvq_torch.errors import about
 from nnvq_torch.files import unchanged, whole_file, whole_folder
 from nnvq_torch.metrics import Fidelity, RunningError
+from nnvq_torch.model_file import load
 
 Location = str | PathLike[str]
 _FEATURES_NOTE = "as log-mel features, which cannot be turned back into audio"
@@ -40,26 +43,36 @@ class _Converted(NamedTuple):
 
 
 def compress_file(
-    model: Model,
+    model: Model | None,
     source: Location,
     target: Location,
     *,
+    snr: float | None = None,
+    max_error: float | None = None,
+    bits: float | None = None,
     beam: int | None = None,
     force: bool = False,
     allow_poor: bool = False,
     progress: Progress | None = None,
+    device: torch.device | str = "cpu",
     **options: Any,
 ) -> Report:
     """Compress an array, table or audio file, or each one in a folder, as `nnvq compress` does.
 
     Args:
-        model: A fitted quantizer, or a `SpeechCodec`.
+        model: A fitted quantizer, a `SpeechCodec` or a `SignalCodec`. None is the package's signal
+            codec; but for audio without a target, its speech codec.
         source: A file or a folder.
         target: The file or folder to write. It appears only when all of it has been written.
+        snr: The least SNR in dB: of each column of a table, and of anything else as a whole. The
+            signal codec guarantees one of these three targets, and by default 40 dB.
+        max_error: The largest error of any value.
+        bits: The most bits for each row or audio frame, with all of the file counted in.
         beam: That of the model's `encode`.
         force: Replace an existing output, unless it is a model or holds data.
         allow_poor: Write even an array, or a column, that comes back no better than its mean.
         progress: Is called with the share of the work that is done.
+        device: Where a speech model from the package runs.
         **options: How to read this input, where that differs from the model's training data:
             `columns`, `missing`, `first_line`, `separator`, `decimal`, `encoding` or `array`.
 
@@ -76,12 +89,13 @@ def compress_file(
         >>> decompress_file(model, "x.nnvq", "copy.npy").files[0].header.shape
         (1000, 4)
     """
-    source, target, coder = Path(source), Path(target), coder_for(model, beam)
+    source, target, wanted = Path(source), Path(target), Target.of(snr, max_error, bits)
+    coder = None if model is None else coder_for(model, beam, wanted)
+    files, notes = list_files(source, *_kinds_of_file(coder, wanted))
+    if coder is None:
+        is_speech = wanted is None and formats.is_audio(files[0])
+        coder = coder_for(load(shipped.SPEECH).to(device) if is_speech else None, beam, wanted)
     framing = coder.framing.for_file(options)
-    kinds, described = [audio.SUFFIXES, formats.NUMERIC_SUFFIXES], formats.DESCRIBED
-    if coder.is_perceptual:
-        kinds, described = kinds[:1], "audio (other data needs --model)"
-    files, notes = list_files(source, kinds if framing.sample_rate else kinds[::-1], described)
     jobs = {file: compressed_name(source, file, target) for file in files}
     check_outputs(source, target, jobs, force, compresses=True)
 
@@ -105,7 +119,7 @@ def decompress_file(
     """Undo `compress_file`, as `nnvq decompress` does.
 
     Args:
-        model: The model that compressed it; None for a speech model that is in the package.
+        model: The model that compressed it; None for one that is in the package.
         source: A compressed file, or a folder of them.
         target: The file or folder to write. A file's suffix chooses its type.
         start: The first row or sample to decode.
@@ -140,30 +154,46 @@ def decompress_file(
     return _convert_all(convert, source, target, jobs, notes, progress)._replace(compressed=False)
 
 
+def _kinds_of_file(coder: Coder | None, target: Target | None) -> tuple[list[frozenset[str]], str]:
+    """The suffixes to look for in a folder, the likeliest first, and what to call them."""
+    kinds = [audio.SUFFIXES, formats.NUMERIC_SUFFIXES]
+    if coder is None:  # tables beside speech describe it, so only a target takes both
+        return ([kinds[0] | kinds[1]] if target else kinds), formats.DESCRIBED
+    if coder.is_perceptual:
+        return kinds[:1], "audio (for other data, leave out the speech model)"
+    return kinds if coder.framing.sample_rate else kinds[::-1], formats.DESCRIBED
+
+
 def _compress_one(
     coder: Coder, framing: Framing, file: Path, output: Path, allow_poor: bool, progress: Progress
 ) -> _Converted:
     purpose = formats.Purpose(
-        coder.columns, coder.is_perceptual, finds_outliers=not coder.is_perceptual, restores=True
+        coder.columns,
+        coder.is_perceptual,
+        finds_outliers=not coder.is_perceptual,
+        restores=True,
+        is_guaranteed=coder.target is not None,
     )
+    open_source = functools.partial(formats.open_source, file, framing, purpose)
     with (
-        formats.open_source(file, framing, purpose) as source,
+        open_source() as source,
         tempfile.TemporaryFile(dir=output.parent) as spool,
         output.open("wb") as written,
     ):
         writer, kind = ContainerWriter(spool), source.description.kind
+        coder = prepared(coder, source, open_source)
         if kind == Kind.AUDIO:
             header = encode_source(coder, source, writer, None, lambda done: progress(0.7 * done))
             content = Content(coder, header, functools.partial(writer.blocks, header))
             fidelity = _audio_fidelity(file, content, lambda done: progress(0.7 + 0.3 * done))
+            if coder.target:
+                coder.target.check(fidelity, by_column=False)
         else:
             quality = Quality(source.description, framing)
-            header, fidelity = (
-                encode_source(coder, source, writer, quality, progress),
-                quality.fidelity,
-            )
-            if not allow_poor and not coder.is_perceptual:
-                quality.refuse_ruin()
+            header = encode_source(coder, source, writer, quality, progress)
+            fidelity = quality.fidelity
+            if coder.target or not (allow_poor or coder.is_perceptual):
+                quality.judge(coder.target)
         header = replace(header, snr_db=fidelity.snr_db if fidelity else None)
         writer.finish(header, written)
     notes = [*source.notes, f"stored {_FEATURES_NOTE}"] if kind == Kind.FEATURES else source.notes

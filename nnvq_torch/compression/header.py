@@ -13,7 +13,7 @@ from nnvq_torch.data.source import MAX_COLUMNS, Description, Kind, Tile, Tiling
 from nnvq_torch.data.text.style import TextStyle
 from nnvq_torch.entropy.bits import Cursor, number_bytes
 from nnvq_torch.errors import DamagedError, InputError, is_list_of
-from nnvq_torch.speech.shipped import FINGERPRINT_BYTES
+from nnvq_torch.shipped import FINGERPRINT_BYTES
 
 FORMAT_VERSION = 2
 MAX_VALUES = 1 << 44  # in a file

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from nnvq_torch.compression.target import Target
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.precision import Precision
 from nnvq_torch.data.source import Description, Kind
@@ -56,9 +57,11 @@ class Quality:
         """None if nothing was compared."""
         return self.error.fidelity(self._labels, self._by_column) if self.error.count else None
 
-    def refuse_ruin(self) -> None:
-        """Raise if the array, or any column of the table, is no better than its mean."""
+    def judge(self, target: Target | None) -> None:
+        """Raise if the target is missed; without one, if the result is no better than its mean."""
         fidelity = self.fidelity
+        if target is not None:
+            return target.check(fidelity, self._by_column)
         if fidelity is None or (not self._by_column and self.error.count < MIN_ARRAY_ROWS):
             return
         snr = fidelity.worst_column_snr_db if self._by_column else fidelity.snr_db

@@ -52,6 +52,9 @@ class ArraySource(Source):
         if finds_outliers:
             self._find_fill_values(array)
 
+    def widen(self) -> None:
+        self.description = replace(self.description, value_bytes=self.dtype.itemsize)
+
     def check_unchanged(self) -> None:
         """Call this before reading a map: reading one whose file was cut would crash."""
         if self.version is not None:

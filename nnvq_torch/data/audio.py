@@ -44,6 +44,7 @@ class Recording:
         self.rate = check_int(f"the sample rate of {path}", file.samplerate, MIN_RATE, MAX_RATE)
         self.channels: int = file.channels
         self.sample_bytes = _SAMPLE_BYTES.get(file.subtype, 2)
+        self.is_lossy = file.format in ("MP3", "OGG")
         self._signs = np.ones(self.channels, np.float32)
 
     @property
@@ -113,6 +114,10 @@ class AudioSource(Source):
         )
         self.framing, self.notes = replace(framing, sample_rate=rate), []
         self._recording, self._mono = recording, mono
+
+    def widen(self) -> None:
+        if self._recording.is_lossy:  # its samples are floats, and may pass full scale
+            self.description = replace(self.description, value_bytes=4)
 
     def blocks(self, tiling: Tiling) -> Iterator[Block]:
         recording, rate = self._recording, self.description.coded_rate

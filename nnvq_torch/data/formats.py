@@ -32,6 +32,7 @@ class Purpose(NamedTuple):
     mono: bool = False
     finds_outliers: bool = True
     restores: bool = False  # whether the file is to be written again
+    is_guaranteed: bool = False  # and then within a stated error
 
 
 @contextmanager
@@ -62,7 +63,14 @@ def open_source(path: Path, framing: Framing, purpose: Purpose) -> Iterator[Sour
                 source = audio.AudioSource(recording, framing, purpose.mono)
         if source.description.kind == Kind.TABLE or suffix in archives.SUFFIXES:
             source.description = replace(source.description, suffix=suffix)
+        if purpose.is_guaranteed:
+            source.widen()
         yield source
+
+
+def is_audio(path: Path) -> bool:
+    """Whether `open_source` takes the file for a recording."""
+    return path.suffix.lower() not in {*NUMERIC_SUFFIXES, *TEXT_SUFFIXES, *_SPREADSHEETS}
 
 
 def own_suffixes(description: Description) -> Collection[str]:

@@ -45,7 +45,8 @@ class ParquetTable(TableSource):
         for name, size in zip(first.schema.names, self._sizes, strict=True):
             names += [f"{name}[{i}]" for i in range(size)] or [name]
         columns = self._columns(first)
-        is_text = np.array([not _is_numeric(column.type) for column in columns])
+        self._types = [column.type for column in columns]
+        is_text = ~np.array(list(map(_is_numeric, self._types)))
         sample = Sample([names], _numbers(columns), is_text)
         super().__init__(sample, framing, count, finds_outliers)
         for position in set(self.description.coded_columns) & set(np.flatnonzero(is_text)):
@@ -55,6 +56,11 @@ class ParquetTable(TableSource):
         sizes = {_LIST_SIZES: ",".join(map(str, self._sizes))}
         schema = first.schema.with_metadata((first.schema.metadata or {}) | sizes)
         self.description = replace(self.description, attachment=schema.serialize().to_pybytes())
+
+    def narrow_columns(self) -> dict[int, np.dtype[Any]]:
+        kinds = [self._types[position] for position in self.description.coded_columns]
+        narrow = (pa.float16(), pa.float32())
+        return {i: np.dtype(f"f{kind.byte_width}") for i, kind in enumerate(kinds) if kind in narrow}
 
     def _blocks(self, rows: int) -> Iterator[Block]:
         coded, kept, done = self.description.coded_columns, self.description.kept_columns, 0

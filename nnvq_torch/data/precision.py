@@ -56,6 +56,11 @@ class Precision:
         unrounded = np.zeros(values.shape[1], np.int64)
         return cls(low, high, unrounded, unrounded)
 
+    def units(self, sizes: Floats) -> Floats:
+        """What each column's values of about this size are rounded to; 0 if they are not."""
+        places = np.where(sizes > 0, self.digits - 1 - _exponents(sizes), self.decimals)
+        return np.where(self.digits > 0, 10.0 ** -np.minimum(self.decimals, places), 0)
+
     def apply(self, values: NDArray[Any]) -> Floats:
         """`[..., columns]`, rounded and clipped."""
         values = values.astype(np.float64, copy=False)

@@ -264,6 +264,14 @@ def to_array(item: Any) -> NDArray[Any]:
     return np.asanyarray(item)
 
 
+def as_columns(data: Any) -> Any:
+    """Data for `Sequences.of`, in which each `[samples]` has become `[samples, 1]`."""
+    if isinstance(data, Sequences):
+        return data
+    arrays = map(to_array, data if isinstance(data, list | tuple) else [data])
+    return [array[:, None] if array.ndim == 1 else array for array in arrays]
+
+
 def _is_sound_on_gpu(data: Any, dim: int) -> bool:
     """Anything else goes the way of arrays, whose checks name what is wrong."""
     if not (isinstance(data, Tensor) and data.is_cuda and data.is_floating_point()):

@@ -154,6 +154,13 @@ class Source(ABC):
     def blocks(self, tiling: Tiling) -> Iterator[Block]:
         """The content. A table's blocks may have any number of rows."""
 
+    def widen(self) -> None:  # noqa: B027
+        """Describe an output that can hold every value exactly, if the usual one cannot."""
+
+    def narrow_columns(self) -> dict[int, np.dtype[Any]]:
+        """The coded columns, by their place among those, that the file holds in smaller floats."""
+        return {}
+
     def _set_length(self, length: int) -> None:
         self.description = replace(self.description, shape=(length, self.description.width))
 

@@ -16,7 +16,7 @@ from nnvq_torch.experiment.report import measure
 from nnvq_torch.experiment.run_folder import RunFolder
 from nnvq_torch.model_file import find_model, load
 from nnvq_torch.search.settings import MAX_BEAM
-from nnvq_torch.speech import shipped
+from nnvq_torch import shipped
 
 
 def evaluate(

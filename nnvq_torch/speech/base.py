@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from nnvq_torch._utils.arguments import constructor_arguments
 from nnvq_torch._utils.integers import ceil_div
-from nnvq_torch._utils.precision import keeping_float32, upcast_stored
+from nnvq_torch._utils.precision import apply_in_float32, upcast_stored
 from nnvq_torch._utils.seeding import seeded_generator
 from nnvq_torch.data.framing import Framing
-from nnvq_torch.data.sequences import Sequences, to_array
+from nnvq_torch.data.sequences import Sequences, as_columns
 from nnvq_torch.errors import InputError
 from nnvq_torch.speech.augment import vary
 from nnvq_torch.speech.celp import Celp
@@ -179,11 +179,7 @@ class SpeechModel(nn.Module, ABC):
             self.reset_parameters()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        was_meta = self.template.is_meta
-        super()._apply(keeping_float32(fn), recurse)
-        if was_meta and not self.template.is_meta:  # `to_empty` leaves garbage
-            self.reset_parameters()
-        return self
+        return apply_in_float32(self, fn, recurse)
 
     def _train_parts(self, speech: Speech, steps: int, context: FitContext) -> None:
         parts, snapshot = self._parts(), context.snapshot
@@ -198,10 +194,7 @@ class SpeechModel(nn.Module, ABC):
 
 
 def _recordings(data: Any) -> Sequences:
-    if not isinstance(data, Sequences):
-        arrays = [to_array(item) for item in (data if isinstance(data, list | tuple) else [data])]
-        data = [array[:, None] if array.ndim == 1 else array for array in arrays]
-    data = Sequences.of(data, 1)
+    data = Sequences.of(as_columns(data), 1)
     if data.total < 2 * _SEGMENT:
         raise InputError(
             f"training needs {2 * _SEGMENT / RATE:.1f} s of speech, got {data.total / RATE:.1f} s"

@@ -12,7 +12,7 @@ from nnvq_torch._utils.seeding import seeded_generator
 from nnvq_torch.errors import InputError
 from nnvq_torch.training.annealing import AnnealedOptimizer
 from nnvq_torch.training.context import FitContext, Snapshot, prefixed, section
-from nnvq_torch.training.sampling import Batch, WindowSampler
+from nnvq_torch.training.sampling import Batch, Sampler
 
 _VALIDATIONS = 10  # in each phase
 _CHECKPOINTS = 40  # in each phase, or more if that would leave over _MAX_UNSAVED steps
@@ -53,7 +53,7 @@ class Trainer:
 
     model: nn.Module
     phases: Sequence[Phase]
-    sampler: WindowSampler
+    sampler: Sampler
     learning_rate: float
     temperature: float
     context: FitContext

@@ -1,6 +1,6 @@
 """Training batches: many streams that walk through the data, a window at a time."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -21,6 +21,16 @@ class Batch(NamedTuple):
     mask: Tensor  # [rows, T]
     restarts: Tensor  # [rows], true where the stream's state starts again
     is_outlier: Tensor  # [rows], true where augmentation took the stream far outside the data
+
+
+class Sampler(Protocol):
+    """What the training loop needs. `WindowSampler` describes the methods."""
+
+    def __len__(self) -> int: ...
+
+    def cursors(self) -> dict[str, np.ndarray]: ...
+
+    def batch(self, step: int, rows: slice) -> Batch: ...
 
 
 class WindowSampler:

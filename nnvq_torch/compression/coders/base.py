@@ -6,7 +6,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from nnvq_torch.compression.target import Target
+from nnvq_torch.data.dataset import transposing_hint
 from nnvq_torch.data.framing import Framing
+from nnvq_torch.data.precision import Precision
 from nnvq_torch.data.source import Description
 from nnvq_torch.entropy.bits import Cursor
 
@@ -27,17 +30,31 @@ class Coder(Protocol):
     is_perceptual: bool
     columns: int | None  # how many it takes, if that is fixed
 
+    @property
+    def target(self) -> Target | None:
+        """What it guarantees, if its rate is variable."""
+
     def check(self, description: Description) -> None:
         """Refuse content that it cannot code."""
 
     def block_rows(self, sequences: int, columns: int, width: int) -> int:
         """The rows of a full block of `sequences`, whose file has `width` values a row."""
 
-    def encode(self, x: Tensor, progress: Progress) -> bytes:
-        """The block's payload. `x` is float32 or float64, with NaN where any value will do."""
+    def encode(self, x: Tensor, progress: Progress, precision: Precision | None) -> bytes:
+        """The block's payload. `x` is float32 or float64, with NaN where any value will do.
+
+        Decoded values will be held to `precision`.
+        """
 
     def decode(self, cursor: Cursor, shape: tuple[int, ...], rows: slice) -> Tensor:
         """The `rows` of a block of this shape, in float64 if float32 could not hold them."""
+
+
+def wrong_width(description: Description, columns: int, wanted: int | None) -> str:
+    """The message for content with another number of columns than a model takes."""
+    listed = "; name the ones to code in data.columns" if description.width > columns else ""
+    hint = transposing_hint(description.shape if description.length else ())
+    return f"it has {columns} column(s), but the model takes {wanted}{listed}{hint}"
 
 
 def cross_fade(ending: Tensor, starting: Tensor, first: int, length: int) -> Tensor:

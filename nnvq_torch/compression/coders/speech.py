@@ -7,6 +7,7 @@ from torch import Tensor
 from nnvq_torch._utils.integers import ceil_div
 from nnvq_torch.compression.coders.base import Progress, cross_fade
 from nnvq_torch.compression.coders.segments import Segments
+from nnvq_torch.data.precision import Precision
 from nnvq_torch.data.source import Description, Kind
 from nnvq_torch.entropy.bits import Cursor, Ints, pack
 from nnvq_torch.errors import DamagedError, InputError, check_int
@@ -30,6 +31,7 @@ class SpeechCoder:
 
     overlap = _OVERLAP_FRAMES * FRAME
     is_perceptual = True
+    target = None
     columns: int | None = 1
 
     def __init__(self, model: SpeechCodec, beam: int | None) -> None:
@@ -40,13 +42,13 @@ class SpeechCoder:
     def check(self, description: Description) -> None:
         if description.kind == Kind.TABLE or description.width != 1 or description.sequences != 1:
             raise InputError(
-                "it is not audio, so name a model that was trained on such data with --model"
+                "it is not audio, so leave out the speech model"
             )
 
     def block_rows(self, sequences: int, columns: int, width: int) -> int:
         return SEGMENTS_AT_ONCE * SEGMENT_FRAMES * FRAME
 
-    def encode(self, x: Tensor, progress: Progress) -> bytes:
+    def encode(self, x: Tensor, progress: Progress, precision: Precision | None) -> bytes:
         model, segments = self._model, _segments(x.shape[1])
         bits = max(x.shape[1], _SHORTEST_BUDGET) * model.bit_rate // RATE
         bits -= min(_CONTAINER_BITS, int(_MAX_CONTAINER_SHARE * bits))

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from nnvq_torch._utils.integers import ceil_div
-from nnvq_torch.compression.coders.base import Progress
+from nnvq_torch.compression.coders.base import Progress, wrong_width
 from nnvq_torch.compression.coders.segments import Segments, padded, plan_segments
-from nnvq_torch.data.dataset import transposing_hint
+from nnvq_torch.data.precision import Precision
 from nnvq_torch.data.scaling import file_output, model_input
 from nnvq_torch.data.source import Description
 from nnvq_torch.entropy.bits import Cursor, number_bytes
@@ -26,6 +26,7 @@ class VectorCoder:
 
     overlap = 0
     is_perceptual = False
+    target = None
 
     def __init__(self, model: Quantizer, beam: int | None) -> None:
         self._model, self._beam = model.without_scales(), model.search_settings(beam).beam
@@ -40,13 +41,7 @@ class VectorCoder:
         is_bare = columns == 1 and framing.header is None and framing.features == "waveform"
         is_bare &= framing.group == 1 and framing.scales is None
         if columns not in (self.columns, self._model.dim) and not is_bare:
-            listed = (
-                "; name the ones to code in data.columns" if description.width > columns else ""
-            )
-            raise InputError(
-                f"it has {columns} column(s), but the model takes {self.columns}{listed}"
-                + transposing_hint(description.shape if description.length else ())
-            )
+            raise InputError(wrong_width(description, columns, self.columns))
 
     def block_rows(self, sequences: int, columns: int, width: int) -> int:
         group = self._model.dim // columns
@@ -55,7 +50,7 @@ class VectorCoder:
         )
         return group * max(1, vectors // sequences)
 
-    def encode(self, x: Tensor, progress: Progress) -> bytes:
+    def encode(self, x: Tensor, progress: Progress, precision: Precision | None) -> bytes:
         model = self._model
         frames = ceil_div(x.shape[1:].numel(), model.dim)
         x = padded(x, frames * model.dim // x.shape[2]).reshape(-1, frames, model.dim)

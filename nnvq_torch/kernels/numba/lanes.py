@@ -233,6 +233,25 @@ def last_sum(_: Any, like: Any, total: Any, unit: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def store_rectified(_: Any, array: Any, offset: Any, sums: Any, shift: Any, limit: Any) -> Any:
+    """Write lanes of int32 to an array of int16, shifted right and held within 0 and `limit`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        shift, limit = (
+            builder.bitcast(_broadcast(builder, builder.bitcast(arg, ir.FloatType())), _INTEGERS)
+            for arg in args[3:]
+        )
+        x = builder.ashr(builder.bitcast(args[2], _INTEGERS), shift)
+        for comparison, bound in (("<", limit), (">", _INTEGERS(None))):
+            x = builder.select(builder.icmp_signed(comparison, x, bound), x, bound)
+        narrow = ir.VectorType(ir.IntType(16), LANES)
+        address = builder.bitcast(_address(context, builder, signature, args), narrow.as_pointer())
+        builder.store(builder.trunc(x, narrow), address, align=2)
+
+    return types.void(array, types.intp, _lanes, types.int32, types.int32), emit
+
+
+@intrinsic
 def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
     """`then` in the lanes where a < b, `otherwise` in the rest."""
 

@@ -1,0 +1,98 @@
+"""What a user asks of a file, and each block's share of that."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from nnvq_torch.errors import InputError, check_float
+from nnvq_torch.metrics import MAX_SNR_DB, Fidelity, RunningError
+from nnvq_torch.signal.goals import NoiseGoal, SizeGoal
+from nnvq_torch.signal.transforms import Floats
+
+_NOISE_MARGIN = 1e-4  # so that the SNR also holds when it is measured in float32
+_MAX_BITS = 1 << 24
+
+
+@dataclass(frozen=True)
+class Target:
+    """Exactly one of the three is set."""
+
+    snr: float | None = None
+    max_error: float | None = None
+    bits: float | None = None
+
+    @classmethod
+    def of(cls, snr: float | None, max_error: float | None, bits: float | None) -> Self | None:
+        """Check a user's arguments. None if there are none."""
+        given = {"snr": snr, "max_error": max_error, "bits": bits}
+        given = {name: value for name, value in given.items() if value is not None}
+        if len(given) > 1:
+            raise InputError(f"give one target, not {' and '.join(given)}")
+        for name, value in given.items():
+            most = {"snr": MAX_SNR_DB, "max_error": 1e30, "bits": _MAX_BITS}[name]
+            if isinstance(value, bool) or not check_float(name, value, 0, most):
+                raise InputError(f"{name} must be a number above 0, got {value!r}")
+            return cls(**{name: float(value)})
+        return None
+
+    def check(self, fidelity: Fidelity | None, by_column: bool) -> None:
+        """Refuse a decoded result that misses the target."""
+        if fidelity is None:
+            return
+        snr = fidelity.worst_column_snr_db if by_column else fidelity.snr_db
+        if snr < (self.snr or -np.inf) or fidelity.largest_error > (self.max_error or np.inf):
+            raise InputError(
+                f"the target is finer than its values can be written: it would come back with an "
+                f"SNR of {snr:.1f} dB and a largest error of {fidelity.largest_error:.3g}"
+            )
+
+
+DEFAULT_TARGET = Target(snr=40.0)
+
+
+class Survey(NamedTuple):
+    """What a first reading of the whole input found."""
+
+    moments: RunningError
+    rows: int
+    other_bytes: int  # of the file, beside the codec's own; 0 unless the target is in bits
+
+
+class Budget:
+    """Shares an SNR or a rate out among blocks. What one leaves unused goes to the later ones.
+
+    An SNR is against the whole file's variance, so quiet stretches are not coded more finely.
+    """
+
+    def __init__(self, target: Target, survey: Survey, by_column: bool) -> None:
+        variation, present = survey.moments.variation.numpy(), survey.moments.present.numpy()
+        self._target, self._by_column, self._rows = target, by_column, survey.rows
+        stds = np.sqrt(variation / present.clip(1))
+        self._scales = np.where(stds > 0, stds, 1) if by_column else np.ones(len(stds))
+        if target.snr:
+            share = (1 - _NOISE_MARGIN) / 10 ** (target.snr / 10)
+            self._left, self._to_come = share * self._grouped(variation), self._grouped(present)
+        else:
+            self._left = np.floor([(target.bits or 0) * survey.rows / 8]) - survey.other_bytes
+            self._to_come = np.array([survey.rows], np.float64)
+
+    def goal(self, x: Floats) -> NoiseGoal | SizeGoal:
+        """For the next block, `[columns, T]` with NaN in its gaps."""
+        size = self._grouped(x.shape[1] - np.isnan(x).sum(1)) if self._target.snr else x.shape[1]
+        allowed = self._left.clip(0) * (size / self._to_come.clip(1))
+        self._to_come = self._to_come - size
+        return NoiseGoal(allowed) if self._target.snr else SizeGoal(int(allowed[0]), self._scales)
+
+    def spend(self, used: Floats) -> None:
+        """Take note of what that block used."""
+        self._left = self._left - used
+        if self._target.bits and self._left[0] < 0 and self._to_come[0] == 0:
+            least = self._target.bits + 8 * (1 - self._left[0]) / self._rows
+            raise InputError(
+                f"{self._target.bits:g} bits a row are too few for its {self._rows:,} row(s): the "
+                f"header, what is kept exactly and the coarsest codes take about {least:.3g}"
+            )
+
+    def _grouped(self, values: Floats) -> Floats:
+        return values if self._by_column else values.sum(keepdims=True)

@@ -1,0 +1,1 @@
+"""The variable-rate codec for signals. Inside it, a block is `[channels, T]` in float64."""

@@ -1,0 +1,118 @@
+"""A rotation of the channels that a file can afford to hold: a list of turns, each in one plane.
+
+A full matrix for 46 channels would outweigh a short recording. So turns are added, a round of
+disjoint pairs at a time, for as long as each saves more bits than it takes.
+"""
+
+import math
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from nnvq_torch._utils.integers import ceil_div
+from nnvq_torch.entropy.bits import Ints
+from nnvq_torch.entropy.fields import FieldReader, FieldWriter
+from nnvq_torch.signal.estimates import DEAD_ZONE, cost
+from nnvq_torch.signal.transforms import Floats
+
+MAX_CHANNELS = 1024  # wider signals are not rotated
+_MAX_ROUNDS = 48
+_ANGLES = 64  # from -45 to 45 degrees
+_SAMPLE_VALUES, _MIN_SAMPLE = 1 << 15, 768
+_REFINEMENTS = 2
+
+
+class Turns(NamedTuple):
+    """Turn i mixes the channels `first[i]` and `second[i]`, by `angles[i]` parts of `_ANGLES`."""
+
+    first: Ints
+    second: Ints
+    angles: Ints
+
+    def matrix(self, channels: int) -> Floats:
+        """All of them in order, to multiply `[channels, n]` from the left."""
+        matrix = np.eye(channels)
+        for first, second, angle in zip(*(part.tolist() for part in self), strict=True):
+            matrix[first], matrix[second] = _turned(matrix[first], matrix[second], _radians(angle))
+        return matrix
+
+    def write(self, fields: FieldWriter, channels: int) -> None:
+        """Append them."""
+        fields.number(len(self.angles)).below(self.first * channels + self.second, channels**2)
+        fields.below(self.angles, _ANGLES)
+
+    @classmethod
+    def read(cls, fields: FieldReader, channels: int) -> Self:
+        """Undo `write`."""
+        most = _MAX_ROUNDS * (channels // 2) if channels <= MAX_CHANNELS else 0
+        count = fields.number("number of turns", 0, most)
+        first, second = np.divmod(fields.below("pair of channels", count, channels**2), channels)
+        return cls(first, second, fields.below("angle", count, _ANGLES))
+
+
+def significant(bands: Floats) -> tuple[Floats, float]:
+    """Some of the columns of `[channels, n]` that cost bits, and how many each stands for."""
+    columns = np.flatnonzero(np.abs(bands).max(0) > DEAD_ZONE / 2)
+    stride = max(1, ceil_div(len(columns), max(_MIN_SAMPLE, _SAMPLE_VALUES // len(bands))))
+    return bands[:, columns[stride // 2 :: stride]], stride
+
+
+def find_turns(sample: Floats, weight: float) -> Turns:
+    """Those that pay for themselves, on a result of `significant`."""
+    channels, x = len(sample), sample.astype(np.float32)
+    # On a sample, some turns would seem to pay by chance.
+    price = math.log2(channels**2 * _ANGLES) + weight - 1
+    found, failed = [np.zeros((3, 0), np.int64)], np.tri(channels, dtype=bool)
+    for _ in range(_MAX_ROUNDS):
+        first, second = _likeliest_pairs(x, failed)
+        if not len(first):
+            break
+        angles = _best_angles(x[first], x[second])
+        turned = _turned(x[first], x[second], _radians(angles[:, None]).astype(np.float32))
+        saved = cost(x[first]) + cost(x[second]) - cost(turned[0]) - cost(turned[1])
+        pays = weight * saved > price
+        x[first[pays]], x[second[pays]] = turned[0][pays], turned[1][pays]
+        changed = np.isin(np.arange(channels), [first[pays], second[pays]])
+        failed &= np.tri(channels, dtype=bool) | ~(changed[:, None] | changed)
+        failed[first, second] = True
+        found.append(np.stack([first, second, angles])[:, pays])
+        if not any(part.size for part in found[-3:]):
+            break
+    return Turns(*np.concatenate(found, 1))
+
+
+def _likeliest_pairs(x: Floats, failed: Floats) -> Ints:
+    """`[2, pairs]`: channels that are each other's most correlated, with no value counting much."""
+    limited = x / np.sqrt(2 + x * x)
+    products = limited @ limited.T
+    powers = products.diagonal() + 1e-9
+    promise = np.where(failed, 0, products**2 / np.maximum.outer(powers, powers))
+    count = min(4 * len(x), np.count_nonzero(promise))
+    best = np.argpartition(-promise, count, None)[:count]
+    pairs, used = [], set()
+    for place in best[np.argsort(-promise.ravel()[best])].tolist():
+        pair = divmod(place, len(x))
+        if used.isdisjoint(pair):
+            used.update(pair)
+            pairs.append(pair)
+    return np.array(pairs, np.int64).reshape(-1, 2).T
+
+
+def _best_angles(x: Floats, y: Floats) -> Ints:
+    """For each pair of rows, by least squares that are reweighted towards `cost`."""
+    products, contrasts, weights = 2 * x * y, x * x - y * y, 1 / (4 + x * x + y * y)
+    for _ in range(_REFINEMENTS + 1):
+        angles = np.arctan2((weights * products).sum(1), (weights * contrasts).sum(1)) / 2
+        larger, smaller = _turned(x, y, angles[:, None])
+        weights = 1 / (2 + smaller * smaller) - 1 / (2 + larger * larger)
+    # The least turn that does it, so that each channel keeps its place.
+    return (np.rint(angles / (np.pi / 2) * _ANGLES).astype(np.int64) + _ANGLES // 2) % _ANGLES
+
+
+def _radians(angles: Ints) -> Floats:
+    return (angles - _ANGLES // 2) * (np.pi / 2 / _ANGLES)
+
+
+def _turned(x: Floats, y: Floats, angle: Floats) -> tuple[Floats, Floats]:
+    cos, sin = np.cos(angle), np.sin(angle)
+    return cos * x + sin * y, cos * y - sin * x

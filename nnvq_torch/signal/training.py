@@ -1,0 +1,167 @@
+"""Fitting a `SignalCodec`: code pieces of the data at many rates, and learn from what was coded."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nnvq_torch._utils.threads import sleeping_threads
+from nnvq_torch.data.scaling import float64_like
+from nnvq_torch.data.sequences import Sequences
+from nnvq_torch.errors import InputError
+from nnvq_torch.kernels.subbands import Record
+from nnvq_torch.kernels.trellis import EXACT_QUANTIZER
+from nnvq_torch.signal import rotations
+from nnvq_torch.signal.bands import Bands
+from nnvq_torch.signal.block import Plan
+from nnvq_torch.signal.goals import ErrorGoal, Goal, NoiseGoal
+from nnvq_torch.signal.network import bits_of
+from nnvq_torch.signal.transforms import Floats
+from nnvq_torch.training.context import FitContext
+from nnvq_torch.training.loop import Outcome, Phase, Trainer
+from nnvq_torch.training.sampling import Batch
+from nnvq_torch.training.settings import FitSettings
+
+if TYPE_CHECKING:
+    from nnvq_torch.signal.codec import SignalCodec
+
+_STEPS, _BATCH_SIZE, _LEARNING_RATE = 8000, 1024, 4e-3
+_LEAST_SNR, _MOST_SNR = 14, 44
+_BOUNDED_SHARE = 0.1  # of the pieces, which are coded to a largest error
+_PIECE_VALUES, _MIN_PIECE, _MAX_PIECE = 1 << 17, 1 << 10, 1 << 15
+_MIN_ROWS = 64
+_MAX_VALUES = 1 << 24  # that are read
+_EXAMPLES_A_STEP, _MAX_EXAMPLES, _EXAMPLES_A_PIECE = 320, 1 << 22, 1 << 14
+_HELD_OUT_SHARE = 0.08
+_RECOUNTS = 3
+
+
+def read_pieces(data: Sequences, seed: int) -> list[Floats]:
+    """Stretches of the data, each `[channels, T]`. Short sequences are joined, as in a file."""
+    if data.total < _MIN_ROWS:
+        raise InputError(f"training needs {_MIN_ROWS} rows, got {data.total}")
+    length = min(max(_PIECE_VALUES // data.dim, _MIN_PIECE), _MAX_PIECE, data.total // 4)
+    chosen = data.subset(max(_MAX_VALUES // data.dim, 4 * length), length, np.random.default_rng(seed))
+    is_long = chosen.lengths >= min(length, _MIN_PIECE // 8)
+    pieces = [chosen.select([i]).vectors(float64_like()).numpy() for i in np.flatnonzero(is_long)]
+    rest = chosen.select(~is_long).vectors(float64_like()).numpy()
+    pieces += [rest[first : first + length] for first in range(0, len(rest), length)]
+    return [np.ascontiguousarray(piece.T) for piece in pieces]
+
+
+def fit_rotation(pieces: list[Floats]) -> Floats:
+    """The principal axes of the channels' bands, with each column of them counting about alike."""
+    products = np.zeros((len(pieces[0]),) * 2)
+    for piece in pieces:
+        bands = Bands(piece)
+        step = _noise_goal(piece, (_LEAST_SNR + _MOST_SNR) / 2).steps(bands.sample(), piece.shape[1])
+        sample, weight = rotations.significant(np.hstack(bands.segments) / (step[0] or 1))
+        products += weight * (sample / (1 + np.square(sample).mean(0))) @ sample.T
+    return np.linalg.eigh(products).eigenvectors.T[::-1].copy()
+
+
+def train(model: "SignalCodec", pieces: list[Floats], settings: FitSettings, context: FitContext) -> None:
+    """The network first, and then its tables."""
+    steps, rng = settings.steps or _STEPS, np.random.default_rng(context.seed)
+    order = rng.permutation(len(pieces))
+    held, rest = np.split(order, [max(1, round(_HELD_OUT_SHARE * len(order)))])
+    count = min(_EXAMPLES_A_STEP * steps, _MAX_EXAMPLES)
+    examples = _Examples(model, _code(model, [pieces[i] for i in rest], count, rng))
+    held_out = _Examples(model, _code(model, [pieces[i] for i in held], count // 10, rng))
+    size = settings.batch_size or _BATCH_SIZE
+    sampler = _Sampler(len(examples.targets), size, context.seed, model.template.device)
+
+    def objective(batch: Batch, state: Tensor, stages: int) -> Outcome:
+        loss = examples.bits(batch.z)
+        return Outcome(loss, state, {"bits/train": loss.detach()})
+
+    def validate() -> float:
+        with torch.no_grad():
+            return float(first_bits - held_out.bits(slice(None)))
+
+    first_bits = held_out.bits(slice(None))
+    weights = list(model.predictor.parameters())
+    phase = Phase(steps, weights, [], objective, 0, validate, score_name="bits/validation_saving")
+    with sleeping_threads():
+        Trainer(model, [phase], sampler, settings.learning_rate or _LEARNING_RATE, 0, context).run()
+    for _ in range(_RECOUNTS):
+        model.tables.count(_code(model, pieces, count, rng, 4 * _EXAMPLES_A_PIECE).entries)
+
+
+def _noise_goal(x: Floats, snr: float) -> NoiseGoal:
+    return NoiseGoal(x.var(1).sum(keepdims=True) * x.shape[1] / 10 ** (snr / 10))
+
+
+def _random_goal(x: Floats, rng: np.random.Generator) -> Goal:
+    goal = _noise_goal(x, rng.uniform(_LEAST_SNR, _MOST_SNR))
+    if rng.random() > _BOUNDED_SHARE:
+        return goal
+    largest = float(np.sqrt(3 * goal.allowed[0] / x.size))
+    return ErrorGoal(largest, np.full(len(x), largest))
+
+
+def _code(
+    model: "SignalCodec",
+    pieces: list[Floats],
+    count: int,
+    rng: np.random.Generator,
+    most: int = _EXAMPLES_A_PIECE,
+) -> Record:
+    """About `count` coded values. Each piece gives at most `most`, so that low rates count too."""
+    engine, found, total = model.engine(), [], 0
+    most = min(most, max(count // 16, 256))
+    for _ in range(4 * count // most + 4):
+        x, records = pieces[rng.integers(len(pieces))], list[Record]()
+        plan = Plan(x, _random_goal(x, rng), replace(engine, records=records))
+        plan.encode(plan.steps)
+        # Threads finish in any order, but the same seed must give the same model.
+        records.sort(key=lambda record: record.entries["target"][:64].tobytes())
+        features, entries = (np.concatenate(parts) for parts in zip(*records, strict=True))
+        chosen = rng.permutation(len(entries))[:most]
+        found.append(Record(features[chosen], entries[chosen]))
+        if (total := total + len(chosen)) >= count:
+            break
+    if not total:
+        raise InputError("the training data hardly varies, so there is nothing to learn from")
+    return Record(*(np.concatenate(parts) for parts in zip(*found, strict=True)))
+
+
+class _Examples:
+    """A record as tensors, on the model's device."""
+
+    def __init__(self, model: "SignalCodec", record: Record) -> None:
+        def tensor(values: NDArray[Any]) -> Tensor:
+            return torch.from_numpy(np.ascontiguousarray(values)).to(model.template.device)
+
+        self._predictor, entries = model.predictor, record.entries
+        self._features, self._norms = tensor(record.features), tensor(entries["norm"])
+        self._channels, self.targets = tensor(entries["channel"]), tensor(entries["target"]).float()
+        self._is_exact = tensor(entries["quantizer"] == EXACT_QUANTIZER)
+
+    def bits(self, which: Tensor | slice) -> Tensor:
+        """The mean cost of some of the values."""
+        features = self._features[which].to(self._predictor.channel_bias.dtype)
+        output = self._predictor(features, self._channels[which])
+        return bits_of(output, self._norms[which], self.targets[which], self._is_exact[which]).mean()
+
+
+class _Sampler:
+    """Batches whose `z` holds the numbers of some examples."""
+
+    def __init__(self, count: int, size: int, seed: int, device: torch.device) -> None:
+        self._count, self._size, self._seed, self._device = count, size, seed, device
+
+    def __len__(self) -> int:
+        return self._size
+
+    def cursors(self) -> dict[str, NDArray[Any]]:
+        return {}
+
+    def batch(self, step: int, rows: slice) -> Batch:
+        rng = np.random.default_rng([self._seed, step])
+        which = torch.from_numpy(rng.integers(self._count, size=self._size)[rows]).to(self._device)
+        never = torch.zeros_like(which, dtype=torch.bool)
+        return Batch(which, ~never, never, never)
