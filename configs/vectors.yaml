@@ -6,4 +6,3 @@ data:
   group: 1
 model:
   type: predictive
-  codebook_size: 256

@@ -31,9 +31,7 @@ def sleeping_threads() -> AbstractContextManager[None]:
 
     Unlike `torch.set_num_threads`, this sets only the counts that belong to the calling thread.
     """
-    if _waiting_was_chosen() or not hasattr(_runtime(), "omp_set_num_threads"):
-        return nullcontext()
-    return _using(1, _threads.sleeping or torch.get_num_threads())
+    return nullcontext() if _waiting_was_chosen() else one_thread()
 
 
 def _waiting_was_chosen() -> bool:
@@ -52,17 +50,38 @@ def sleeping_count() -> int:
 
 
 def on_all_cores(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """`function` of each item, on as many threads as torch has. It should let go of the GIL."""
+    """`function` of each item, on as many sleeping threads as torch has. It should free the GIL.
+
+    Torch keeps to one thread within each call.
+    """
     threads = min(len(items), _threads.sleeping or torch.get_num_threads())
-    if threads <= 1:
-        return list(map(function, items))
-    with ThreadPoolExecutor(threads - 1) as pool:
-        others = [pool.submit(function, item) for item in items[1:]]
-        # This thread takes the first item, and then from the end those that no other has started.
-        own = {0: function(items[0])}
-        while (index := len(items) - len(own)) and others[index - 1].cancel():
-            own[index] = function(items[index])
-    return [own[i] if i in own else others[i - 1].result() for i in range(len(items))]
+
+    def run(part: int) -> list[Result]:
+        with one_thread():
+            return [function(item) for item in items[part::threads]]
+
+    parts = on_sleeping_threads(run, threads)
+    return [parts[index % threads][index // threads] for index in range(len(items))]
+
+
+def on_sleeping_threads(run: Callable[[int], Result], threads: int) -> list[Result]:
+    """`run` of each number below `threads`. This thread takes the first."""
+    others = {part: _executor(os.getpid()).submit(run, part) for part in range(1, threads)}
+    # A job that can still be cancelled found no free core to start on.
+    return [run(0), *(run(part) if job.cancel() else job.result() for part, job in others.items())]
+
+
+def one_thread() -> AbstractContextManager[None]:
+    """`sleeping_threads`, however the process was started."""
+    if not hasattr(_runtime(), "omp_set_num_threads"):
+        return nullcontext()
+    return _using(1, _threads.sleeping or torch.get_num_threads())
+
+
+@functools.cache
+def _executor(process: int) -> ThreadPoolExecutor:
+    """One for each process, as a fork inherits no threads."""
+    return ThreadPoolExecutor(os.cpu_count(), "nnvq")
 
 
 @contextmanager

@@ -1,13 +1,14 @@
 """From a source's blocks to those of a compressed file."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields, replace
 
 import numpy as np
 import torch
 
 from nnvq_torch._utils.integers import ceil_div
+from nnvq_torch._utils.threads import one_thread
 from nnvq_torch.compression.coders.base import Coder, Progress
 from nnvq_torch.compression.coders.signal import PREFIX_BYTES, SignalCoder
 from nnvq_torch.compression.container import ContainerWriter, container_bytes
@@ -26,6 +27,11 @@ from nnvq_torch.metrics import MAX_SNR_DB, RunningError
 def has_extras(coder: Coder, description: Description) -> bool:
     """Whether each block starts with what `write_extras` wrote."""
     return not coder.is_perceptual and description.kind in (Kind.ARRAY, Kind.TABLE)
+
+
+def threads_for(coder: Coder) -> AbstractContextManager[None]:
+    """The signal codec has threads of its own, beside which torch's would only spin."""
+    return one_thread() if isinstance(coder, SignalCoder) else nullcontext()
 
 
 def encode_source(

@@ -17,7 +17,7 @@ from nnvq_torch.compression.coders.base import Coder, Progress
 from nnvq_torch.compression.coders.choice import Model, coder_for, matching_coder
 from nnvq_torch.compression.container import ContainerReader, ContainerWriter
 from nnvq_torch.compression.decoding import Content
-from nnvq_torch.compression.encoding import encode_source, prepared
+from nnvq_torch.compression.encoding import encode_source, prepared, threads_for
 from nnvq_torch.compression.header import Header
 from nnvq_torch.compression.outputs import SUFFIX, check_outputs, compressed_name, restored_name
 from nnvq_torch.compression.quality import Quality
@@ -147,7 +147,8 @@ def decompress_file(
             coder = find_coder(reader.header.fingerprint)
             content = Content(coder, reader.header, reader.blocks, start, stop)
             header, blocks = content.header, content.blocks(report)
-            formats.write_file(output, jobs[file].suffix, header, content.shape, blocks)
+            with threads_for(coder):
+                formats.write_file(output, jobs[file].suffix, header, content.shape, blocks)
         is_features = header.kind == Kind.FEATURES
         return _Converted(header, [f"written {_FEATURES_NOTE}"] if is_features else [])
 
@@ -176,6 +177,7 @@ def _compress_one(
     )
     open_source = functools.partial(formats.open_source, file, framing, purpose)
     with (
+        threads_for(coder),
         open_source() as source,
         tempfile.TemporaryFile(dir=output.parent) as spool,
         output.open("wb") as written,

@@ -33,7 +33,7 @@ class Finish:
         errors = np.abs(y.astype(self._float, copy=False) - self.x)
         for column, dtype in self.narrow_columns.items():
             errors[column] = np.fmax(errors[column], np.abs(y[column].astype(dtype) - self.x[column]))
-        return np.fmax(errors, 0, errors)
+        return np.fmax(errors, 0, out=errors)
 
     def tolerances(self, largest: float) -> Floats:
         """How far each column may be decoded from its values, for errors of `largest` at most.
@@ -44,18 +44,12 @@ class Finish:
         epsilons = np.full(len(sizes), np.finfo(self._float).eps, np.float64)
         for column, dtype in self.narrow_columns.items():
             epsilons[column] = np.finfo(dtype).eps
-        finest = coarsest = np.full(len(sizes), 2.0 ** (1 - self.sample_bits) * bool(self.sample_bits))
-        if self.precision is not None:
-            finest, coarsest = self.precision.units(0 * sizes), self.precision.units(sizes)
+        units = 2.0 ** (1 - self.sample_bits) if self.sample_bits else 0
+        units = units if self.precision is None else self.precision.units(sizes)
         # Rounding at most doubles an error, since the true value is among those that it can give.
-        tolerances = np.maximum(largest - (sizes * epsilons + coarsest) / 2, largest / 2)
-        is_even = (finest == coarsest) & (finest > 4 * sizes * epsilons)
-        if not is_even.any():
-            return np.full(len(sizes), tolerances.min()) if self.precision is None else tolerances
-        # On an even grid, half a unit more rounds back. Decimal units are not exact in binary.
-        units = np.where(is_even, finest, largest)
-        reach = largest / units - np.where(np.frexp(units)[0] == 0.5, 0, 1e-6)
-        return np.where(is_even, (np.floor(reach).clip(0) + 0.5) * units, tolerances)
+        tolerances = np.maximum(largest - (sizes * epsilons + units) / 2, largest / 2)
+        # Equal ones are cheaper to store.
+        return np.where(tolerances > 0.999 * largest, 0.999 * largest, tolerances)
 
     @property
     def _float(self) -> np.dtype[Any]:

@@ -10,6 +10,7 @@ from nnvq_torch.metrics import MAX_SNR_DB, Fidelity, RunningError
 from nnvq_torch.signal.goals import NoiseGoal, SizeGoal
 from nnvq_torch.signal.transforms import Floats
 
+DEFAULT_SNR = 40.0
 _NOISE_MARGIN = 1e-4  # so that the SNR also holds when it is measured in float32
 _MAX_BITS = 1 << 24
 
@@ -48,9 +49,6 @@ class Target:
             )
 
 
-DEFAULT_TARGET = Target(snr=40.0)
-
-
 class Survey(NamedTuple):
     """What a first reading of the whole input found."""
 
@@ -76,6 +74,7 @@ class Budget:
         else:
             self._left = np.floor([(target.bits or 0) * survey.rows / 8]) - survey.other_bytes
             self._to_come = np.array([survey.rows], np.float64)
+            self._refuse_if(self._left[0] <= 0)
 
     def goal(self, x: Floats) -> NoiseGoal | SizeGoal:
         """For the next block, `[columns, T]` with NaN in its gaps."""
@@ -87,11 +86,15 @@ class Budget:
     def spend(self, used: Floats) -> None:
         """Take note of what that block used."""
         self._left = self._left - used
-        if self._target.bits and self._left[0] < 0 and self._to_come[0] == 0:
-            least = self._target.bits + 8 * (1 - self._left[0]) / self._rows
+        self._refuse_if(bool(self._target.bits) and self._left[0] < 0 and self._to_come[0] == 0)
+
+    def _refuse_if(self, is_spent: bool) -> None:
+        if is_spent:
+            allowed = int((self._target.bits or 0) * self._rows / 8)
             raise InputError(
-                f"{self._target.bits:g} bits a row are too few for its {self._rows:,} row(s): the "
-                f"header, what is kept exactly and the coarsest codes take about {least:.3g}"
+                f"{self._target.bits:g} bits a row are too few: its {self._rows:,} row(s) may take "
+                f"{allowed:,} bytes, but the header, what is kept exactly and the coarsest codes "
+                f"take {allowed - int(self._left[0]):,} or more"
             )
 
     def _grouped(self, values: Floats) -> Floats:

@@ -12,7 +12,7 @@ from torch import Tensor
 from nnvq_torch.compression.coders.choice import Model, coder_for, matching_coder
 from nnvq_torch.compression.container import ContainerReader, ContainerWriter
 from nnvq_torch.compression.decoding import Content
-from nnvq_torch.compression.encoding import encode_source, prepared
+from nnvq_torch.compression.encoding import encode_source, prepared, threads_for
 from nnvq_torch.compression.quality import Quality
 from nnvq_torch.compression.target import Target
 from nnvq_torch.data.arrays import ArraySource, to_rows
@@ -76,7 +76,7 @@ def compress(
     is_checked = not allow_poor and not coder.is_perceptual
     quality = Quality(source.description, framing) if is_checked else None
     writer, target = ContainerWriter(io.BytesIO()), io.BytesIO()
-    with about("x"):
+    with about("x"), threads_for(coder):
         coder = prepared(coder, source, lambda: nullcontext(source))
         header = encode_source(coder, source, writer, quality)
         if quality is not None:
@@ -106,7 +106,8 @@ def decompress(
         reader = ContainerReader(io.BytesIO(data))
         coder = matching_coder(model, reader.header.fingerprint)
         content = Content(coder, reader.header, reader.blocks, start, stop)
-        parts = [to_rows(block, content.header) for block in content.blocks()]
+        with threads_for(coder):
+            parts = [to_rows(block, content.header) for block in content.blocks()]
     if len(parts) != 1:
         parts = [np.concatenate(parts or [np.empty(0, content.header.output_dtype)])]
     return torch.from_numpy(parts[0]).reshape(content.shape).to(coder.device)

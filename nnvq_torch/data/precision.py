@@ -58,7 +58,7 @@ class Precision:
 
     def units(self, sizes: Floats) -> Floats:
         """What each column's values of about this size are rounded to; 0 if they are not."""
-        places = np.where(sizes > 0, self.digits - 1 - _exponents(sizes), self.decimals)
+        places = self.digits - 1 - _exponents(sizes)
         return np.where(self.digits > 0, 10.0 ** -np.minimum(self.decimals, places), 0)
 
     def apply(self, values: NDArray[Any]) -> Floats:

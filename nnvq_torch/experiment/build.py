@@ -81,6 +81,8 @@ def load_corpus(config: Config, init: Model | None = None) -> Corpus:
 
 def _framing(config: Config, init: Model | None) -> Framing:
     chosen, fixed = Framing.of(config.data), find_class(config.model.type).framing
+    if config.model.type == "signal" and chosen.group != 1:
+        raise InputError("the signal codec takes rows as they are: set data.group=1")
     if init is not None:
         return _framing_of_init(chosen, init.framing)
     if fixed == Framing():
@@ -116,7 +118,7 @@ def _refuse_transposed(data: Dataset) -> None:
         )
 
 
-def load_test_data(config: Config, reader: Reader, dim: int) -> Dataset:
+def load_test_data(config: Config, reader: Reader, dim: int | None) -> Dataset:
     """The test data of `load_corpus`, reading no more than it needs."""
     data = config.data
     if data.test is not None:
@@ -152,8 +154,8 @@ def build_model(settings: ModelSection, dim: int) -> Model:
         raise InputError(
             f"model.{name} does not apply to model.type={settings.type}: set model.{name}=null"
         )
-    if "dim" in accepted:
-        arguments["dim"] = dim
+    if "dim" in accepted or cls.domain == "signal":
+        arguments["dim" if "dim" in accepted else "channels"] = dim
     elif dim != 1:
         raise InputError(f"a speech model trains on audio, but the data has dimension {dim}")
     if "codebook_size" in accepted:

@@ -16,6 +16,8 @@ _TAGS = {
     "encoder_validation_snr_db": "snr_db/encoder_validation",
     "loss": "loss/decoder",
     "encoder_loss": "loss/encoder",
+    "bits": "bits_a_value/train",
+    "validation_bits_saved": "bits_a_value/validation_saving",
     "code_usage": "codes/usage",
     "perplexity": "codes/perplexity",
     "fitness": "tree/fitness",

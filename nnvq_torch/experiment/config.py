@@ -162,13 +162,17 @@ class _Celp(ModelSection):
     weighting: Share | None = None
 
 
+class _Signal(ModelSection):
+    type: Literal["signal"] = "signal"
+
+
 class _Registered(ModelSection):
     """A user's class, whose constructor checks its own arguments."""
 
     model_config = pydantic.ConfigDict(extra="allow")
 
 
-_BuiltIn = _Predictive | _NNVQ | _Codebook | _GeneticTree | _BinaryTree | _Speech | _Celp
+_BuiltIn = _Predictive | _NNVQ | _Codebook | _GeneticTree | _BinaryTree | _Speech | _Celp | _Signal
 _built_in: Any = pydantic.TypeAdapter(Annotated[_BuiltIn, Field(discriminator="type")])
 
 

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from nnvq_torch.data.dataset import Dataset
 from nnvq_torch.data.sequences import Sequences
-from nnvq_torch.experiment import speech, vectors
+from nnvq_torch.experiment import signal, speech, vectors
 from nnvq_torch.model_file import Model
 
 
 class Domain(Protocol):
-    """The functions of `vectors.py` and of `speech.py`. Each takes a model of its own domain."""
+    """The functions of `vectors.py`, `speech.py` and `signal.py`, each for its own models."""
 
     def fit_baseline(self, model: Any, train: Sequences, seed: int) -> Any:
         """A model to keep beside this one, or None. `train` is in the model's units."""
@@ -32,7 +32,7 @@ class Domain(Protocol):
         """Write to TensorBoard what is quick to measure or, `in_full`, all but the pictures."""
 
 
-_DOMAINS: dict[str, Domain] = {"vectors": vectors, "speech": speech}
+_DOMAINS: dict[str, Domain] = {"vectors": vectors, "speech": speech, "signal": signal}
 
 
 def domain_of(model: Model) -> Domain:

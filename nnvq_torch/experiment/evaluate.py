@@ -41,7 +41,8 @@ def evaluate(
         if not hasattr(model, "beam"):
             raise InputError(f"--beam does not apply to a {type(model).__name__}")
         model.beam = check_int("beam", beam, 1, MAX_BEAM)
-    reader, source, dim = Reader(model.framing.for_file(options)), None, model.dim
+    reader, source = Reader(model.framing.for_file(options)), None
+    dim = None if model.domain == "signal" and model.dim == 1 else model.dim  # then any will do
     if data is not None:
         test = reader.read(data, dim)
     elif config is not None:

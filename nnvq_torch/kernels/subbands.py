@@ -25,7 +25,7 @@ MAX_ACTIVATION = MAX_WEIGHT = (1 << 12) - 1
 MAX_OUTPUT = 1 << 14
 OCTAVE = 1 << LOG_BITS
 FEATURES, HIDDEN = 48, (64, 32)
-MAX_SEGMENT = 1 << 17  # values in a channel, so that sums of sizes stay within 64 bits
+MAX_SEGMENT = 1 << 16  # values in a channel
 
 # A law is a scale, in quarters of an octave from 2 ** -4.5 steps, and a shape, a logit from -9.
 SCALES, SHAPES, LEAST_SCALE, LEAST_SHAPE = 28, 12, -18, -9
@@ -146,7 +146,7 @@ def code_bands(
                     entries["target"] = targets[channel, own][times.numpy()]
                 state = code_pass(stream, entries, tables, is_exact, state, np.zeros((3, STATES)))
                 row[times] = torch.tensor(entries["value"])
-                row_sizes[times] = torch.tensor(entries["size"])
+                row_sizes[times] = torch.tensor(entries["size"]).long()
                 if len(record.entries):
                     span, done = slice(done, done + len(times)), done + len(times)
                     record.features[span], record.entries[span] = features.numpy(), entries
@@ -176,7 +176,7 @@ def _taps(row: Tensor, times: Tensor) -> Tensor:
 
 
 def _levels(known: Tensor, planes: tuple[Tensor, ...], times: Tensor) -> Tensor:
-    """The logs of mean sizes near each time: in the row's `known` values, then in each plane."""
+    """The logs of mean sizes near each time: in each plane, then in the row's `known` values."""
 
     def log_means(sizes: Tensor, centres: Tensor, spans: Any) -> Tensor:
         sums = torch.nn.functional.pad(sizes.cumsum(0), (1, 0))
@@ -187,7 +187,8 @@ def _levels(known: Tensor, planes: tuple[Tensor, ...], times: Tensor) -> Tensor:
 
     around = [(-radius, radius) for radius in RADII]
     own = log_means(known, torch.arange(len(times)), OWN_SPANS)
-    return torch.cat([own, *(log_means(plane, times, around) for plane in planes)], 1)
+    others = torch.stack([log_means(plane, times, around) for plane in planes], 2)
+    return torch.cat([others.flatten(1), own], 1)
 
 
 def _place(layout: Layout, band: int, rank: int, spacing: int, times: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from nnvq_torch.kernels.range_coder import Stream, code_bits, code_golomb, code_
 FRACTION_BITS = 4  # values are integers, in sixteenths of a step
 STEP = 1 << FRACTION_BITS
 MAX_VALUE = 1 << 44
+MAX_SIZE = (1 << 19) - 1  # of a code, as the context of others
 STATES = 32
 QUANTIZERS = 3  # the third stands for the first where values are coded exactly
 EXACT_QUANTIZER = 2
@@ -26,11 +27,12 @@ BIT_PRICE = 0.4  # in squared steps; found on held-out ECG, motion and speech fe
 ENTRY = np.dtype(
     [
         ("target", "f8"),
-        *((name, "i8") for name in ("mean", "norm", "code", "value", "size")),
+        *((name, "i8") for name in ("mean", "norm", "code", "value")),
         *((name, "i2") for name in ("law", "shift", "quantizer", "symbol")),
-        ("channel", "i4"),
+        *((name, "i4") for name in ("size", "channel")),
         ("survivors", "u4"),
-    ]
+    ],
+    align=True,
 )
 Entries = NDArray[Any]
 
@@ -68,7 +70,7 @@ def code_pass(
         size = max(2 * abs(code) - (quantizer & 1), 0) * STEP
         offset = size + _centroid(entry, tables, row, abs(code))
         entry["value"] = max(-MAX_VALUE, min(mean + (-offset if code < 0 else offset), MAX_VALUE))
-        entry["code"], entry["size"], entry["quantizer"] = code, min(size, MAX_VALUE), quantizer
+        entry["code"], entry["size"], entry["quantizer"] = code, min(size, MAX_SIZE), quantizer
         state = _NEXT[state, code & 1]
     return state
 

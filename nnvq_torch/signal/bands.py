@@ -1,9 +1,11 @@
 """The transform layer: centre, scale, transform and rotate the channels, and code their bands."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
+from nnvq_torch._utils.integers import ceil_div
 from nnvq_torch._utils.threads import on_all_cores
 from nnvq_torch.entropy.bits import Ints
 from nnvq_torch.entropy.fields import FieldReader, FieldWriter
@@ -12,7 +14,7 @@ from nnvq_torch.kernels.trellis import STEP
 from nnvq_torch.signal import estimates, rotations, transforms
 from nnvq_torch.signal.engine import Coded, Engine
 from nnvq_torch.signal.rotations import Turns
-from nnvq_torch.signal.transforms import FRAMES, Floats
+from nnvq_torch.signal.transforms import FRAMES, Floats, product
 
 LEAST_EXPONENT, MOST_EXPONENT = -1000, 150  # of a step or a unit, which then suit any input
 _STEPS_AN_OCTAVE = 256
@@ -27,19 +29,24 @@ _COSINE_HANDICAP = 1.03  # `cost` does not see that a wavelet's values tell more
 class Bands:
     """A signal's transform, which can then be coded with any steps."""
 
-    def __init__(self, x: Floats, frame: int = 0) -> None:
+    def __init__(self, x: Floats, frame: int = 0, segments: int = 1) -> None:
         self.frame, self.length = frame, x.shape[1]
         self.centres = np.median(estimates.sample(x), 1)
         self.segments = on_all_cores(
             lambda part: transforms.analyze(part - self.centres[:, None], frame),
-            transforms.to_segments(x),
+            transforms.to_segments(x, max(segments, transforms.least_segments(self.length))),
         )
         self._turns, self._uses_models = _NO_TURNS, False
-        self._rotation: Floats | None = None
+        self.rotation: Floats | None = None
 
     def sample(self) -> Floats:
         """Some of each channel's values, in the signal's units."""
-        return estimates.sample(np.concatenate(list(map(estimates.sample, self.segments)), 1))
+        return np.hstack([estimates.sample(part, len(self.segments)) for part in self.segments])
+
+    def bits(self, steps: Floats) -> Floats:
+        """An estimate for each channel."""
+        sample = self.sample() / steps[:, None]
+        return estimates.bits_of_bands(sample) * (self.length / sample.shape[1])
 
     def cost(self, steps: Floats) -> float:
         """See `estimates.cost`."""
@@ -47,7 +54,7 @@ class Bands:
 
     def rotated(self, bands: Floats) -> Floats:
         """Values in steps, as they will be coded."""
-        return bands if self._rotation is None else self._rotation @ bands
+        return bands if self.rotation is None else product(self.rotation, bands)
 
     def choose_rotation(self, steps: Floats, engine: Engine) -> None:
         """Take the model's rotation if that helps, and then any turns that pay."""
@@ -55,18 +62,19 @@ class Bands:
             return
         sample, weight = rotations.significant(np.concatenate(self.segments, 1) / steps[:, None])
         if len(engine.rotation) == len(steps):
-            turned = engine.rotation @ sample
+            turned = product(engine.rotation, sample)
             self._uses_models = estimates.cost(turned).sum() < estimates.cost(sample).sum()
             sample = turned if self._uses_models else sample
         self._turns = rotations.find_turns(sample, weight)
-        self._rotation = _rotation(self._turns, self._uses_models, len(steps), engine)
+        self.rotation = _rotation(self._turns, self._uses_models, len(steps), engine)
 
     def encode(self, steps: Floats, engine: Engine) -> Coded:
         """With about these steps, one for each channel."""
         logs = np.log2(steps).clip(LEAST_EXPONENT, MOST_EXPONENT)
         step_codes = np.rint(logs * _STEPS_AN_OCTAVE).astype(np.int64)
         multiples = np.rint(self.centres / _units(step_codes)).clip(-_MAX_MULTIPLE, _MAX_MULTIPLE)
-        synthesis = _Synthesis(self.frame, self.length, step_codes, multiples, self._rotation)
+        count = len(self.segments)
+        synthesis = _Synthesis(self.frame, self.length, count, step_codes, multiples, self.rotation)
         # What the stored origins miss of the centres goes into the lowest band.
         missed = (self.centres - synthesis.origins)[:, None] * synthesis.constant()
 
@@ -78,25 +86,25 @@ class Bands:
             return counts, *engine.encode(targets, synthesis.layout(counts))
 
         counts, contents, values = zip(*on_all_cores(encode_segment, self.segments), strict=True)
-        fields = FieldWriter().number(FRAMES.index(self.frame)).number(self._uses_models)
+        fields = FieldWriter().number(FRAMES.index(self.frame)).number(count).number(self._uses_models)
         self._turns.write(fields, len(steps))
         fields.integers(step_codes).integers(multiples.astype(np.int64)).integers(np.stack(counts))
         for content in contents:
             fields.content(content)
-        return Coded(fields, lambda: synthesis.joined(on_all_cores(synthesis.segment, values)))
+        return Coded(fields, cache(lambda: synthesis.joined(on_all_cores(synthesis.segment, values))))
 
 
 def decode_bands(fields: FieldReader, shape: tuple[int, int], engine: Engine) -> Floats:
     """Undo `Bands.encode`, for a signal of this shape."""
     channels, length = shape
     frame = FRAMES[fields.number("transform", 0, _frames_for(length) - 1)]
+    count = transforms.read_segment_count(fields, length)
     uses_models = bool(fields.number("choice of rotation", 0, len(engine.rotation) == channels))
     rotation = _rotation(Turns.read(fields, channels), uses_models, channels, engine)
     limits = (exponent * _STEPS_AN_OCTAVE for exponent in (LEAST_EXPONENT, MOST_EXPONENT))
     step_codes = fields.integers("step", channels, *limits)
     multiples = fields.integers("origin", channels, -_MAX_MULTIPLE, _MAX_MULTIPLE)
-    synthesis = _Synthesis(frame, length, step_codes, multiples, rotation)
-    count = transforms.segment_shape(length)[0]
+    synthesis = _Synthesis(frame, length, count, step_codes, multiples, rotation)
     counts = fields.integers("number of bands", count * channels, 0, len(synthesis.edges) - 1)
     jobs = [(fields.content(), synthesis.layout(row)) for row in counts.reshape(count, channels)]
     return synthesis.joined(on_all_cores(lambda job: synthesis.segment(engine.decode(*job)), jobs))
@@ -113,7 +121,7 @@ def best_frame(x: Floats, steps: Floats) -> int:
     rows = np.stack([x[c, t : t + length] / steps[c] for c, t in zip(channels, starts, strict=True)])
     rows -= rows.mean(1, keepdims=True)
     frames = FRAMES[: _frames_for(x.shape[1])]
-    costs = np.array([estimates.cost(transforms.analyze(rows, frame)).sum() for frame in frames])
+    costs = np.array([estimates.cost(transforms.analyze(rows.copy(), frame)).sum() for frame in frames])
     costs[1:] *= _COSINE_HANDICAP
     return frames[costs.argmin()]
 
@@ -123,6 +131,7 @@ class _Synthesis(NamedTuple):
 
     frame: int
     length: int
+    segments: int
     step_codes: Ints
     multiples: Floats | Ints  # of each channel's unit, in its origin
     rotation: Floats | None
@@ -137,7 +146,7 @@ class _Synthesis(NamedTuple):
 
     @property
     def edges(self) -> Ints:
-        return transforms.band_edges(transforms.segment_shape(self.length)[1], self.frame)
+        return transforms.band_edges(ceil_div(self.length, self.segments), self.frame)
 
     def constant(self) -> Floats:
         """The lowest band of a signal of ones; for the MDCT, but for its two ends."""
@@ -150,9 +159,9 @@ class _Synthesis(NamedTuple):
 
     def segment(self, values: Ints) -> Floats:
         bands = values.astype(np.float64)
-        bands = bands if self.rotation is None else self.rotation.T @ bands
+        bands = bands if self.rotation is None else product(self.rotation.T, bands)
         bands *= self.steps[:, None] / STEP
-        x = transforms.synthesize(bands, self.frame, transforms.segment_shape(self.length)[1])
+        x = transforms.synthesize(bands, self.frame, ceil_div(self.length, self.segments))
         x += self.origins[:, None]
         return x
 
@@ -172,13 +181,13 @@ def _units(step_codes: Ints) -> Floats:
 
 def _rotation(turns: Turns, uses_models: bool, channels: int, engine: Engine) -> Floats | None:
     if uses_models:
-        return turns.matrix(channels) @ engine.rotation
+        return product(turns.matrix(channels), engine.rotation)
     return turns.matrix(channels) if len(turns.angles) else None
 
 
 def _band_counts(targets: Floats, edges: Ints) -> Ints:
     """For each channel, up to the last band that is worth coding."""
     excess = np.square(targets)
-    np.maximum(excess, _WORTH_A_CODE, excess)
+    np.maximum(excess, _WORTH_A_CODE, out=excess)
     is_worth = np.add.reduceat(excess, edges[:-1], 1) > _WORTH_A_CODE * np.diff(edges) + _WORTH_A_BAND
     return (is_worth * np.arange(1, len(edges))).max(1)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from nnvq_torch import shipped
 from nnvq_torch._utils.arguments import constructor_arguments
 from nnvq_torch._utils.precision import apply_in_float32, upcast_stored
+from nnvq_torch._utils.threads import one_thread
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.sequences import Sequences, as_columns
 from nnvq_torch.data.source import MAX_COLUMNS
@@ -111,7 +112,7 @@ class SignalCodec(nn.Module):
         settings = FitSettings(steps, batch_size=batch_size, learning_rate=learning_rate)
         keeps_weights = bool(warm_start) and self.is_fitted
         options = checkpoints, distributed, keeps_weights
-        with fitting(self.template.device, seed, callback, *options) as context:
+        with fitting(self.template.device, seed, callback, *options) as context, one_thread():
             pieces = training.read_pieces(Sequences.of(as_columns(data), self.channels), seed)
             if not keeps_weights:
                 self.reset_parameters()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from nnvq_torch.entropy.bits import Ints
 from nnvq_torch.entropy.fields import FieldWriter
@@ -16,6 +16,11 @@ class Coded(NamedTuple):
 
     fields: FieldWriter
     output: Callable[[], Floats]
+
+    @classmethod
+    def of(cls, output: Floats) -> Self:
+        """A layer that has been read."""
+        return cls(FieldWriter(), lambda: output)
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,12 @@ import numpy as np
 from nnvq_torch._utils.integers import ceil_div
 from nnvq_torch.signal.transforms import Floats
 
-# The trellis behaves like a quantizer that drops what is under so many steps, and leaves so many
-# squared steps of noise on the rest.
-DEAD_ZONE, NOISE = 1.3, 0.3
-_BITS_OF_A_CODE, _BITS_OF_A_PLACE = 1.9, 0.55  # beside log2 of its size, and of its rarity
-_SAMPLE_VALUES, _MIN_SAMPLE = 1 << 16, 512
+# These were fitted to what the trellis does on the training signals, to 0.4 dB and 8% of the bits.
+DEAD_ZONE = 1.3  # steps, under which a value costs no bits
+NOISE = 0.25  # squared steps, on a value that is coded
+_DROPPED, _DROPPED_NOISE = 0.89, 1.64  # a value under so many steps adds so many times its square
+_BITS_OF_A_CODE, _BITS_OF_A_PLACE = 2.6, 0.13  # beside log2 of its size; and for log2 of its rarity
+_SAMPLE_VALUES, _MIN_SAMPLE = 1 << 15, 512
 
 
 def cost(bands: Floats) -> Floats:
@@ -18,9 +19,9 @@ def cost(bands: Floats) -> Floats:
     return 0.5 * np.log2(1 + 0.5 * squares).sum(-1, dtype=np.float64)
 
 
-def sample(bands: Floats) -> Floats:
-    """Evenly spaced columns of `[channels, n]`."""
-    wanted = max(_MIN_SAMPLE, _SAMPLE_VALUES // len(bands))
+def sample(bands: Floats, parts: int = 1) -> Floats:
+    """Evenly spaced columns of `[channels, n]`, which is one of so many parts."""
+    wanted = ceil_div(max(_MIN_SAMPLE, _SAMPLE_VALUES // len(bands)), parts)
     stride = ceil_div(bands.shape[1], wanted)
     return bands[:, stride // 2 :: stride]
 
@@ -28,10 +29,10 @@ def sample(bands: Floats) -> Floats:
 def step_for_noise(bands: Floats, noise: Floats) -> Floats:
     """For each row, the step that leaves a mean squared error of `noise`."""
     sizes, count = np.sort(np.abs(bands)), bands.shape[1]
-    dropped = np.cumsum(sizes**2, 1) - sizes**2
+    dropped = _DROPPED_NOISE * (np.cumsum(sizes**2, 1) - sizes**2)
     kept = np.arange(count, 0, -1) * NOISE
     wanted = count * noise[:, None]
-    first_kept = (dropped + kept * (sizes / DEAD_ZONE) ** 2 < wanted).sum(1).clip(max=count - 1)
+    first_kept = (dropped + kept * (sizes / _DROPPED) ** 2 < wanted).sum(1).clip(max=count - 1)
     left = wanted[:, 0] - dropped[np.arange(len(sizes)), first_kept]
     return np.sqrt(left.clip(0) / kept[first_kept])
 

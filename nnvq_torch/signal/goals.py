@@ -1,6 +1,5 @@
 """What one block must achieve. Each goal guesses the steps, which a search then corrects."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +7,10 @@ import numpy as np
 from nnvq_torch.signal import estimates
 from nnvq_torch.signal.transforms import Floats
 
-_STEPS_A_SPACING = math.sqrt(12 * estimates.NOISE)  # rounding then adds as much noise as the trellis
+# In tolerances. Fine steps leave few values for the rounding layer to correct. But where nearly all
+# of the bands are coded, it is cheaper to stop at the noise floor, and round all that is left.
+_FINE_STEP, _COARSE_STEPS = 1.1, (3.5, 8)
+_FLOOR_SHARE, _STEPS_A_FLOOR = 0.3, 1.5  # the floor is the size that this share of values is under
 
 
 class NoiseGoal(NamedTuple):
@@ -22,10 +24,6 @@ class NoiseGoal(NamedTuple):
         noise = self.allowed * len(self.allowed) / (len(sample) * length)
         return np.resize(estimates.step_for_noise(groups, noise), len(sample))
 
-    def spacings(self, steps: Floats) -> Floats:
-        """Those of the channels that are rounded in place of being transformed."""
-        return _STEPS_A_SPACING * steps
-
 
 class SizeGoal(NamedTuple):
     """The bytes of the payload. Each channel's step is in proportion to its scale."""
@@ -38,24 +36,18 @@ class SizeGoal(NamedTuple):
         bits = 8 * max(self.allowed, 1) / (len(sample) * length)
         return self.scales * estimates.step_for_bits(sample / self.scales[:, None], bits)
 
-    def spacings(self, steps: Floats) -> Floats:
-        """As for `NoiseGoal`."""
-        return _STEPS_A_SPACING * steps
-
 
 class ErrorGoal(NamedTuple):
-    """The largest error. Values within their channel's tolerance keep it once they are finished."""
+    """The largest error. Values within their channel's tolerance keep it as they are written."""
 
     allowed: float
     tolerances: Floats
 
     def steps(self, sample: Floats, length: int) -> Floats:
         """As for `NoiseGoal`."""
-        return self.tolerances
-
-    def spacings(self, steps: Floats) -> Floats:
-        """As for `NoiseGoal`."""
-        return 2 * self.tolerances
+        floor = np.quantile(np.abs(sample) / self.tolerances[:, None], _FLOOR_SHARE)
+        coarse = np.clip(_STEPS_A_FLOOR * floor, *_COARSE_STEPS)
+        return self.tolerances * (coarse if floor > 1 else _FINE_STEP)
 
 
 Goal = NoiseGoal | SizeGoal | ErrorGoal

@@ -5,6 +5,7 @@ usually the first's slope, which makes up for events that start between two samp
 """
 
 import numpy as np
+import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from nnvq_torch.entropy.bits import Ints
@@ -12,18 +13,21 @@ from nnvq_torch.entropy.fields import FieldReader, FieldWriter
 from nnvq_torch.errors import DamagedError
 from nnvq_torch.signal.bands import Bands, decode_bands
 from nnvq_torch.signal.engine import Coded, Engine
-from nnvq_torch.signal.transforms import Floats
+from nnvq_torch.signal.transforms import Floats, product
 
-_MAX_CHANNELS, _MAX_SHAPES, _MAX_OVERLAP = 64, 12, 4
+_MAX_CHANNELS, _MAX_SHAPES = 64, 10
+_MOST_SHAPES, _MOST_OVERLAP = 32, 4  # that a file may have; the second is of all windows together
 _MIN_EVENTS, _MIN_PERIOD, _MAX_PERIOD = 8, 24, 4096
 _SCALES = (1, 2, 4, 8, 16)  # over which a slope is measured, in samples
-_GLANCE = 1 << 14  # samples that decide whether to look further
+_GLANCE = 1 << 13  # samples that decide whether to look further
 _MIN_PEAKINESS = 3  # the slopes' mean square over its median
+_NEGLIGIBLE = 0.1  # a squared slope, in squared steps
 _MIN_HEIGHT = 0.1  # of an event's squared slope, as a share of the tallest ones'
-_BEFORE, _AFTER = 0.35, 0.6  # a shape's reach from its event, in periods
-_EMPHASIS = 0.9  # shapes are fitted to differences, since drift is cheap to code anyway
+_BEFORE = 0.35  # a window is a period long, and starts this share of it before its event
+_EMPHASIS = 0.93  # shapes are fitted to differences, since drift is cheap to code anyway
 _SPARE_COMPONENTS, _POWER_STEPS = 4, 2
 _MIN_GAIN, _MIN_PROMINENCE = 1.5, 1.5  # of a shape: in steps, and over the components of noise
+_COARSER = 1.5  # the steps are, since the signal's own will grow once the pulses are gone
 
 
 def encode_pulses(x: Floats, steps: Floats, engine: Engine) -> Coded | None:
@@ -35,30 +39,36 @@ def encode_pulses(x: Floats, steps: Floats, engine: Engine) -> Coded | None:
     if found is None:
         return None
     starts, length = found
-    windows = _detrended(sliding_window_view(z, length, 1)[:, starts].swapaxes(0, 1))
+    windows = _windows(z, starts, length)
     emphasized = _emphasized(windows)
     axes = _principal_axes(emphasized)
     if not len(axes):
         return None
-    shapes = (axes @ windows.reshape(len(starts), -1)).reshape(-1, *windows.shape[1:])
+    shapes = product(axes, windows.reshape(len(starts), -1)).reshape(-1, *windows.shape[1:])
     shapes = (shapes * steps[:, None]).reshape(-1, length)
-    coded_shapes = Bands(shapes).encode(np.tile(steps, len(axes)), engine)
+    bands, shape_steps = Bands(shapes), _COARSER * np.tile(steps, len(axes))
+    if len(x) > 2:
+        bands.choose_rotation(shape_steps, engine)
+    coded_shapes = bands.encode(shape_steps, engine)
     shapes = coded_shapes.output().reshape(len(axes), len(x), length)
     in_steps = shapes / steps[:, None]
-    gains = np.linalg.pinv(_emphasized(in_steps).T, rcond=1e-4) @ emphasized.T
+    basis = _emphasized(in_steps)
+    inverse = np.linalg.pinv(product(basis, basis.T), rcond=1e-8)
+    gains = product(inverse, product(basis, emphasized.T))
     sizes = np.sqrt(np.square(in_steps).sum((1, 2))).clip(1)
-    coded_gains = Bands(gains).encode(1 / sizes, engine)
+    coded_gains = Bands(gains).encode(_COARSER / sizes, engine)
     fields = FieldWriter().number(len(starts)).number(len(axes)).number(length)
     fields.integers(np.diff(starts, prepend=0)).extend(coded_shapes.fields).extend(coded_gains.fields)
-    return Coded(fields, lambda: _rendered(starts, shapes, coded_gains.output(), x.shape[1]))
+    train = _rendered(starts, shapes, coded_gains.output(), x.shape[1])
+    return Coded(fields, lambda: train)
 
 
 def decode_pulses(fields: FieldReader, shape: tuple[int, int], engine: Engine) -> Floats:
     """Undo `encode_pulses`, for a signal of this shape."""
     channels, rows = shape
-    events = fields.number("number of events", 1, rows // (_MIN_PERIOD // _MAX_OVERLAP))
-    count = fields.number("number of shapes", 1, min(events, _MAX_SHAPES))
-    length = fields.number("length of a shape", 1, _MAX_OVERLAP * rows // events)
+    events = fields.number("number of events", 1, rows)
+    count = fields.number("number of shapes", 1, min(events, _MOST_SHAPES))
+    length = fields.number("length of a shape", 1, _MOST_OVERLAP * rows // events)
     starts = fields.integers("distance between events", events, 0, rows).cumsum()
     if starts[-1] + length > rows:
         raise DamagedError("an event lies past its end")
@@ -67,9 +77,11 @@ def decode_pulses(fields: FieldReader, shape: tuple[int, int], engine: Engine) -
 
 
 def _rendered(starts: Ints, shapes: Floats, gains: Floats, rows: int) -> Floats:
+    """Each pulse is cut off where the next starts."""
     x = np.zeros((shapes.shape[1], rows))
-    for start, pulse in zip(starts.tolist(), np.tensordot(gains.T, shapes, 1), strict=True):
-        x[:, start : start + pulse.shape[1]] += pulse
+    pulses = product(gains.T, shapes.reshape(len(shapes), -1)).reshape(-1, *shapes.shape[1:])
+    for start, pulse in zip(starts.tolist(), pulses, strict=True):
+        x[:, start : start + pulse.shape[1]] = pulse
     return x
 
 
@@ -77,7 +89,7 @@ def _find_events(z: Floats) -> tuple[Ints, int] | None:
     """Where each event's window starts, and how long they are."""
     middle = max(0, (z.shape[1] - _GLANCE) // 2)
     powers = [np.square(_slopes(z[:, middle : middle + _GLANCE], s)).sum(0) for s in _SCALES]
-    peakiness = [power.mean() / (np.median(power) + 1) for power in powers]
+    peakiness = [power.mean() / (np.median(power) + _NEGLIGIBLE) for power in powers]
     if max(peakiness) < _MIN_PEAKINESS:
         return None
     scale = _SCALES[int(np.argmax(peakiness))]
@@ -93,8 +105,7 @@ def _find_events(z: Floats) -> tuple[Ints, int] | None:
         return None
     for _ in range(2):
         events = _aligned(slopes, events, period // 8, min(period // 8, 4 * scale))
-    events, before = np.unique(events), int(_BEFORE * period)
-    return events - before, before + int(_AFTER * period)
+    return np.unique(events) - int(_BEFORE * period), period
 
 
 def _moving_mean(x: Floats, width: int) -> Floats:
@@ -133,13 +144,19 @@ def _aligned(slopes: Floats, events: Ints, reach: int, most: int) -> Ints:
     return events + likeness.argmax(1) - most
 
 
-def _detrended(windows: Floats) -> Floats:
-    """`[events, channels, length]`, less a line through its ends, and faded out there."""
-    length = windows.shape[2]
-    edge, ramp = max(2, length // 16), np.linspace(0, 1, length, dtype=np.float32)
-    first, last = (part.mean(2, keepdims=True) for part in (windows[..., :edge], windows[..., -edge:]))
-    fade = np.minimum(1, 20 * np.minimum(ramp, 1 - ramp))
-    return (windows - first - (last - first) * ramp) * fade
+def _windows(z: Floats, starts: Ints, length: int) -> Floats:
+    """`[events, channels, length]`, each faded to zero at its start and where the next starts.
+
+    A line through those two places is taken out first.
+    """
+    windows = sliding_window_view(z, length, 1)[:, starts].swapaxes(0, 1)
+    ends = np.minimum(np.diff(starts, append=z.shape[1]), length)[:, None, None]
+    edge, time = np.arange(max(2, length // 16)), np.arange(length, dtype=np.float32)
+    first = windows[..., edge].mean(2, keepdims=True)
+    last = np.take_along_axis(windows, (ends - 1 - edge).clip(0), 2).mean(2, keepdims=True)
+    ramp = time / (ends - 1).clip(1).astype(np.float32)
+    fade = (20 * np.minimum(ramp, 1 - ramp)).clip(0, 1)
+    return ((windows - first - (last - first) * ramp) * fade).astype(np.float64)
 
 
 def _emphasized(windows: Floats) -> Floats:
@@ -150,10 +167,10 @@ def _emphasized(windows: Floats) -> Floats:
 def _principal_axes(events: Floats) -> Floats:
     """`[shapes, events]`: the first left singular vectors, for those that stand out of the noise."""
     count = min(_MAX_SHAPES + _SPARE_COMPONENTS, len(events) // 2, events.shape[1])
-    basis = np.random.default_rng(0).standard_normal((len(events), count), np.float32)
+    basis = np.random.default_rng(0).standard_normal((len(events), count))
     for _ in range(_POWER_STEPS):
-        basis = np.linalg.qr(events @ (events.T @ basis)).Q
-    projected = (basis.T @ events).astype(np.float64)
-    powers, axes = (part[..., ::-1] for part in np.linalg.eigh(projected @ projected.T))
+        basis = torch.linalg.qr(torch.from_numpy(product(events, product(events.T, basis)))).Q.numpy()
+    projected = product(basis.T, events)
+    powers, axes = (part[..., ::-1].copy() for part in np.linalg.eigh(product(projected, projected.T)))
     stands_out = powers > max(_MIN_GAIN**2 * len(events), _MIN_PROMINENCE**2 * powers[-1])
-    return (basis @ axes).T[stands_out][:_MAX_SHAPES].astype(np.float32)
+    return product(basis, axes).T[stands_out][:_MAX_SHAPES]

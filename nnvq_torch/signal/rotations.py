@@ -13,10 +13,10 @@ from nnvq_torch._utils.integers import ceil_div
 from nnvq_torch.entropy.bits import Ints
 from nnvq_torch.entropy.fields import FieldReader, FieldWriter
 from nnvq_torch.signal.estimates import DEAD_ZONE, cost
-from nnvq_torch.signal.transforms import Floats
+from nnvq_torch.signal.transforms import Floats, product
 
 MAX_CHANNELS = 1024  # wider signals are not rotated
-_MAX_ROUNDS = 48
+_MAX_ROUNDS, _MOST_ROUNDS = 48, 256  # that are tried, and that a file may have
 _ANGLES = 64  # from -45 to 45 degrees
 _SAMPLE_VALUES, _MIN_SAMPLE = 1 << 15, 768
 _REFINEMENTS = 2
@@ -44,7 +44,7 @@ class Turns(NamedTuple):
     @classmethod
     def read(cls, fields: FieldReader, channels: int) -> Self:
         """Undo `write`."""
-        most = _MAX_ROUNDS * (channels // 2) if channels <= MAX_CHANNELS else 0
+        most = _MOST_ROUNDS * (channels // 2) if channels <= MAX_CHANNELS else 0
         count = fields.number("number of turns", 0, most)
         first, second = np.divmod(fields.below("pair of channels", count, channels**2), channels)
         return cls(first, second, fields.below("angle", count, _ANGLES))
@@ -83,8 +83,8 @@ def find_turns(sample: Floats, weight: float) -> Turns:
 
 def _likeliest_pairs(x: Floats, failed: Floats) -> Ints:
     """`[2, pairs]`: channels that are each other's most correlated, with no value counting much."""
-    limited = x / np.sqrt(2 + x * x)
-    products = limited @ limited.T
+    limited = (x / np.sqrt(2 + x * x)).astype(np.float64)
+    products = product(limited, limited.T)
     powers = products.diagonal() + 1e-9
     promise = np.where(failed, 0, products**2 / np.maximum.outer(powers, powers))
     count = min(4 * len(x), np.count_nonzero(promise))

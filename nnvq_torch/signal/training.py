@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nnvq_torch._utils.threads import sleeping_threads
 from nnvq_torch.data.scaling import float64_like
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import InputError
@@ -16,7 +15,7 @@ from nnvq_torch.kernels.subbands import Record
 from nnvq_torch.kernels.trellis import EXACT_QUANTIZER
 from nnvq_torch.signal import rotations
 from nnvq_torch.signal.bands import Bands
-from nnvq_torch.signal.block import Plan
+from nnvq_torch.signal.plan import Plan
 from nnvq_torch.signal.goals import ErrorGoal, Goal, NoiseGoal
 from nnvq_torch.signal.network import bits_of
 from nnvq_torch.signal.transforms import Floats
@@ -39,17 +38,24 @@ _HELD_OUT_SHARE = 0.08
 _RECOUNTS = 3
 
 
+def as_recordings(data: Sequences, values: int, rows: int, seed: int) -> list[Tensor]:
+    """About so many values at most, as float64 `[T, channels]` of at most so many rows.
+
+    Short sequences are joined, as they are in a file.
+    """
+    chosen = data.subset(max(values // data.dim, 4 * rows), rows, np.random.default_rng(seed))
+    is_long = chosen.lengths >= min(rows, _MIN_ROWS)
+    pieces = [chosen.select([i]).vectors(float64_like()) for i in np.flatnonzero(is_long)]
+    rest = chosen.select(~is_long).vectors(float64_like())
+    return pieces + list(rest.split(rows) if len(rest) else [])
+
+
 def read_pieces(data: Sequences, seed: int) -> list[Floats]:
-    """Stretches of the data, each `[channels, T]`. Short sequences are joined, as in a file."""
+    """Four or more stretches of the data, each `[channels, T]`."""
     if data.total < _MIN_ROWS:
         raise InputError(f"training needs {_MIN_ROWS} rows, got {data.total}")
-    length = min(max(_PIECE_VALUES // data.dim, _MIN_PIECE), _MAX_PIECE, data.total // 4)
-    chosen = data.subset(max(_MAX_VALUES // data.dim, 4 * length), length, np.random.default_rng(seed))
-    is_long = chosen.lengths >= min(length, _MIN_PIECE // 8)
-    pieces = [chosen.select([i]).vectors(float64_like()).numpy() for i in np.flatnonzero(is_long)]
-    rest = chosen.select(~is_long).vectors(float64_like()).numpy()
-    pieces += [rest[first : first + length] for first in range(0, len(rest), length)]
-    return [np.ascontiguousarray(piece.T) for piece in pieces]
+    rows = min(max(_PIECE_VALUES // data.dim, _MIN_PIECE), _MAX_PIECE, data.total // 4)
+    return [x.T.contiguous().numpy() for x in as_recordings(data, _MAX_VALUES, rows, seed)]
 
 
 def fit_rotation(pieces: list[Floats]) -> Floats:
@@ -76,7 +82,7 @@ def train(model: "SignalCodec", pieces: list[Floats], settings: FitSettings, con
 
     def objective(batch: Batch, state: Tensor, stages: int) -> Outcome:
         loss = examples.bits(batch.z)
-        return Outcome(loss, state, {"bits/train": loss.detach()})
+        return Outcome(loss, state, {"bits": loss.detach()})
 
     def validate() -> float:
         with torch.no_grad():
@@ -84,9 +90,8 @@ def train(model: "SignalCodec", pieces: list[Floats], settings: FitSettings, con
 
     first_bits = held_out.bits(slice(None))
     weights = list(model.predictor.parameters())
-    phase = Phase(steps, weights, [], objective, 0, validate, score_name="bits/validation_saving")
-    with sleeping_threads():
-        Trainer(model, [phase], sampler, settings.learning_rate or _LEARNING_RATE, 0, context).run()
+    phase = Phase(steps, weights, [], objective, 0, validate, score_name="validation_bits_saved")
+    Trainer(model, [phase], sampler, settings.learning_rate or _LEARNING_RATE, 0, context).run()
     for _ in range(_RECOUNTS):
         model.tables.count(_code(model, pieces, count, rng, 4 * _EXAMPLES_A_PIECE).entries)
 

@@ -5,32 +5,42 @@ many values and a sine window, which suits tones.
 """
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from nnvq_torch._utils.integers import ceil_div
 from nnvq_torch.entropy.bits import Ints
+from nnvq_torch.entropy.fields import FieldReader
+from nnvq_torch.kernels.subbands import MAX_SEGMENT
+from nnvq_torch.kernels.wavelet import wavelet
 
 Floats = NDArray[np.float64]
 
 FRAMES = (0, 16, 64, 256, 1024)
-# Daubechies and Sweldens's lifting steps: predict, update, predict, update; and their gain.
-_LIFTS = (-1.586134342059924, -0.052980118572961, 0.882911075530934, 0.443506852043971)
-_GAIN = 1.149604398860241
-_SHORTEST_SEGMENT, _LONGEST_SEGMENT = 1 << 12, 1 << 16
+MIN_SEGMENT = 256  # unless it is the only one
 
 
-def segment_shape(length: int) -> tuple[int, int]:
-    """The count and the length of the segments that are coded apart, and so on several cores."""
-    count = 1 if length < 2 * _SHORTEST_SEGMENT else 2 * ceil_div(length, 2 * _LONGEST_SEGMENT)
-    return count, ceil_div(length, count)
+def least_segments(length: int) -> int:
+    """Segments are coded apart, and so on several cores. Long signals get an even number."""
+    return 1 if length <= MAX_SEGMENT else 2 * ceil_div(length, 2 * MAX_SEGMENT)
 
 
-def to_segments(x: Floats) -> list[Floats]:
+def to_segments(x: Floats, count: int) -> list[Floats]:
     """Equal parts. The last value is repeated to fill the last."""
-    count, length = segment_shape(x.shape[-1])
-    if missing := count * length - x.shape[-1]:
+    if missing := -x.shape[1] % count:
         x = np.pad(x, [(0, 0), (0, missing)], "edge")
-    return np.split(x, count, -1)
+    return np.split(x, count, 1)
+
+
+def read_segment_count(fields: FieldReader, length: int) -> int:
+    """A stored number of segments."""
+    least = least_segments(length)
+    return fields.number("number of segments", least, max(least, length // MIN_SEGMENT))
+
+
+def product(a: Floats, b: Floats) -> Floats:
+    """`a @ b`, by torch: NumPy's threads cannot be kept from spinning beside the kernels'."""
+    return (torch.from_numpy(a) @ torch.from_numpy(b)).numpy()
 
 
 def band_edges(length: int, frame: int) -> Ints:
@@ -42,19 +52,12 @@ def band_edges(length: int, frame: int) -> Ints:
 
 
 def analyze(x: Floats, frame: int) -> Floats:
-    """`[channels, length]` values to their bands, end to end."""
+    """`[channels, length]` values to their bands, end to end, overwriting `x`."""
     if frame:
         frames = np.pad(x, [(0, 0), (0, -x.shape[1] % frame)], "symmetric")
         frames = _dct(_folded(frames.reshape(len(x), -1, frame), 1))
         return frames.swapaxes(1, 2).reshape(len(x), -1)
-    bands = x.copy()
-    for stop in band_edges(x.shape[1], 0)[:1:-1]:
-        even, odd = bands[:, :stop:2].copy(), bands[:, 1:stop:2].copy()
-        for step, weight in enumerate(_LIFTS):
-            _lift(even, odd, step, weight)
-        np.multiply(even, _GAIN, bands[:, : even.shape[1]])
-        np.multiply(odd, 1 / _GAIN, bands[:, even.shape[1] : stop])
-    return bands
+    return wavelet(x, False)
 
 
 def synthesize(bands: Floats, frame: int, length: int) -> Floats:
@@ -62,24 +65,7 @@ def synthesize(bands: Floats, frame: int, length: int) -> Floats:
     if frame:
         frames = _dct(bands.reshape(len(bands), frame, -1).swapaxes(1, 2))
         return _folded(frames, -1).reshape(len(bands), -1)[:, :length]
-    for stop in band_edges(length, 0)[2:]:
-        middle = ceil_div(stop, 2)
-        even, odd = bands[:, :middle] * (1 / _GAIN), bands[:, middle:stop] * _GAIN
-        for step, weight in reversed(list(enumerate(_LIFTS))):
-            _lift(even, odd, step, -weight)
-        bands[:, :stop:2], bands[:, 1:stop:2] = even, odd
-    return bands
-
-
-def _lift(even: Floats, odd: Floats, step: int, weight: float) -> None:
-    """Add to each odd value, or on odd steps to each even one, its two neighbours' share."""
-    source, target = (odd, even) if step % 2 else (even, odd)
-    first = step % 2  # the first even value has only one neighbour, which counts twice
-    sums = source[:, :-1] + source[:, 1:]
-    sums *= weight
-    target[:, first : first + sums.shape[1]] += sums
-    target[:, :first] += 2 * weight * source[:, :1]
-    target[:, first + sums.shape[1] :] += 2 * weight * source[:, -1:]
+    return wavelet(bands, True)
 
 
 def _folded(frames: Floats, direction: int) -> Floats:

@@ -13,8 +13,7 @@ from nnvq_torch import shipped
 from nnvq_torch.compression.coders.base import Progress, wrong_width
 from nnvq_torch.compression.finish import Finish, to_samples
 from nnvq_torch.compression.quality import counts_by_column
-from nnvq_torch.compression.target import DEFAULT_TARGET, Budget, Survey, Target
-from nnvq_torch.data.gaps import bridged
+from nnvq_torch.compression.target import DEFAULT_SNR, Budget, Survey, Target
 from nnvq_torch.data.precision import Precision
 from nnvq_torch.data.source import Description, Kind, Source
 from nnvq_torch.entropy.bits import Cursor, number_bytes
@@ -48,7 +47,7 @@ class SignalCoder:
         is_own = model is not None and model.is_fitted
         self._engine, self.fingerprint = _prepared(model) if is_own else _shipped()
         model = model or _shipped_model()
-        self.target, self.device = target or DEFAULT_TARGET, model.template.device
+        self.target, self.device = target or Target(DEFAULT_SNR), model.template.device
         self.columns = model.channels if model.channels > 1 else None
         self.framing = model.framing
         if self.framing.features == "waveform":  # audio keeps its own rate
@@ -78,16 +77,16 @@ class SignalCoder:
         original = np.ascontiguousarray(rows.numpy(), np.float64)
         narrow = self._source.narrow_columns()
         finish = Finish(original, precision, _SAMPLE_BITS[form], description.output_dtype, narrow)
-        signal = bridged(torch.from_numpy(original).T[None], torch.zeros(len(original)))[0].T.numpy()
-        if precision is not None:  # which restores the constants
-            signal = np.where((precision.low == precision.high)[:, None], 0, signal)
+        # The precision restores the constants.
+        is_constant = False if precision is None else (precision.low == precision.high)[:, None]
+        signal = np.where(is_constant, 0, original)
         largest = self.target.max_error or 0
         goal: Goal = (
             self._budget.goal(original)
             if self._budget
             else ErrorGoal(largest, finish.tolerances(largest))
         )
-        payload, used = encode_block(np.ascontiguousarray(signal), goal, finish.errors, self._engine)
+        payload, used = encode_block(signal, goal, finish.errors, self._engine)
         if self._budget:
             self._budget.spend(used)
         return number_bytes(form) + payload

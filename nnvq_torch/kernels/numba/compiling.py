@@ -7,6 +7,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.extending import register_jitable
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -53,6 +54,12 @@ def allocating_kernel(function: Callable[..., Any]) -> Any:
 def summing_kernel(function: Callable[..., Any]) -> Any:
     """`kernel`, free to reorder sums so that they use whole registers."""
     return kernel(function, fastmath={"reassoc", "contract"})
+
+
+def allow_calls(*functions: Callable[..., Any]) -> None:
+    """Let kernels call these plain Python functions, which allocate nothing."""
+    for function in functions:
+        register_jitable(forceinline=True, error_model="numpy", _nrt=False)(function)
 
 
 def array(tensor: Tensor) -> Any:

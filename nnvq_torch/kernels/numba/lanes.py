@@ -40,7 +40,8 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, numba_type, _VECTOR)
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def address_of(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """Where an intrinsic's first two arguments, an array and a flat offset, point."""
     data = context.make_array(signature.args[0])(context, builder, args[0]).data
     return builder.gep(data, [args[1]])
 
@@ -55,7 +56,7 @@ def load(_: Any, array: Any, offset: Any) -> Any:
     """`LANES` values from a flat offset into a C-contiguous array."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = _address(context, builder, signature, args)
+        address = address_of(context, builder, signature, args)
         return builder.load(builder.bitcast(address, _VECTOR.as_pointer()), align=4)
 
     return _lanes(array, types.intp), emit
@@ -66,7 +67,7 @@ def load_one(_: Any, array: Any, offset: Any) -> Any:
     """The 32 bits at a flat offset, in every lane."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = _address(context, builder, signature, args)
+        address = address_of(context, builder, signature, args)
         return _broadcast(
             builder, builder.load(builder.bitcast(address, ir.FloatType().as_pointer()))
         )
@@ -79,7 +80,7 @@ def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
     """Write all lanes at a flat offset."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = _address(context, builder, signature, args)
+        address = address_of(context, builder, signature, args)
         builder.store(args[2], builder.bitcast(address, _VECTOR.as_pointer()), align=4)
 
     return types.void(array, types.intp, _lanes), emit
@@ -230,25 +231,6 @@ def last_sum(_: Any, like: Any, total: Any, unit: Any, offset: Any) -> Any:
         return _multiply_add(builder, total, args[2], args[3])
 
     return _lanes(like, _lanes, _lanes, _lanes), emit
-
-
-@intrinsic
-def store_rectified(_: Any, array: Any, offset: Any, sums: Any, shift: Any, limit: Any) -> Any:
-    """Write lanes of int32 to an array of int16, shifted right and held within 0 and `limit`."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        shift, limit = (
-            builder.bitcast(_broadcast(builder, builder.bitcast(arg, ir.FloatType())), _INTEGERS)
-            for arg in args[3:]
-        )
-        x = builder.ashr(builder.bitcast(args[2], _INTEGERS), shift)
-        for comparison, bound in (("<", limit), (">", _INTEGERS(None))):
-            x = builder.select(builder.icmp_signed(comparison, x, bound), x, bound)
-        narrow = ir.VectorType(ir.IntType(16), LANES)
-        address = builder.bitcast(_address(context, builder, signature, args), narrow.as_pointer())
-        builder.store(builder.trunc(x, narrow), address, align=2)
-
-    return types.void(array, types.intp, _lanes, types.int32, types.int32), emit
 
 
 @intrinsic

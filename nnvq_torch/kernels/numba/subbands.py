@@ -3,13 +3,15 @@
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import types
 from numba.cpython.unsafe.numbers import leading_zeros
-from numba.extending import register_jitable
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from nnvq_torch.kernels import range_coder, trellis
-from nnvq_torch.kernels.numba import lanes
-from nnvq_torch.kernels.numba.compiling import Ints, inlined, inner_kernel, kernel
+from nnvq_torch.kernels.numba import integer_network, lanes
+from nnvq_torch.kernels.numba.compiling import Ints, allow_calls, inlined, inner_kernel, kernel
 from nnvq_torch.kernels.numba.lanes import LANES
 from nnvq_torch.kernels.range_coder import Stream
 from nnvq_torch.kernels.subbands import (
@@ -20,7 +22,6 @@ from nnvq_torch.kernels.subbands import (
     LEAST_SCALE,
     LEAST_SHAPE,
     LOG_BITS,
-    MAX_ACTIVATION,
     MAX_OUTPUT,
     MAX_SHIFT,
     NEIGHBOURS,
@@ -38,17 +39,17 @@ from nnvq_torch.kernels.subbands import (
 )
 from nnvq_torch.kernels.trellis import ENTRY, MAX_VALUE, STATES, STEP, Entries, Tables
 
-_PLANES = 5
-_PLACE = len(OWN_SPANS) + _PLANES * len(RADII)  # where these features start
-_SIGNED = FEATURES - len(NORM_SHARES)
-_TILE, _CHUNK = 4, 32  # rows that the network takes at once, and that are kept in cache
-_FIRST, _SECOND = HIDDEN
+_PLANES, _PADDED_PLANES = 5, 8
+_CHUNK = 32  # rows of features, which stay in the cache
+# Where each group of features starts. Those from `_WHOLE_ROW` and `_WHOLE_PASS` hold for a pass.
+_WHOLE_ROW, _OWN = _PLANES * (len(RADII) - 1), _PLANES * len(RADII)
+_WHOLE_PASS, _SIGNED = _OWN + len(OWN_SPANS) - 1, FEATURES - len(NORM_SHARES)
+_PHASE = _SIGNED - 1
 _OWN_SPANS, _RADII, _NEIGHBOURS, _NORM_SHARES, _FADES = (
     np.array(values) for values in (OWN_SPANS, RADII, NEIGHBOURS, NORM_SHARES, FADES)
 )
 
-for _function in (*range_coder.COMPILED, *trellis.COMPILED):
-    register_jitable(forceinline=True, error_model="numpy", _nrt=False)(_function)
+allow_calls(*range_coder.COMPILED, *trellis.COMPILED)
 _code_pass = inner_kernel(trellis.code_pass)
 
 
@@ -62,46 +63,33 @@ def code_bands(
     record: Record,
 ) -> None:
     """See the definition."""
-    paired = network._replace(first=_paired(network.first), second=_paired(network.second))
-    paired = paired._replace(last=np.ascontiguousarray(network.last.T))
     longest = int(np.diff(layout.edges).max())
-    entries = np.zeros(longest // 2 + 1, ENTRY)
-    _code_bands(
-        stream, targets, output, layout._replace(kind=int(layout.kind)), paired, tables, record,
-        entries,
-    )  # fmt: skip
+    model = integer_network.packed(network), tables
+    layers = [np.zeros((_CHUNK, size), np.int16) for size in (FEATURES, *HIDDEN)]
+    work = (
+        np.empty(longest // 2 + 1, ENTRY),
+        (*layers, np.zeros((_CHUNK, LANES), np.int32)),
+        np.zeros((2, longest + 1, _PADDED_PLANES), np.int32),
+        np.zeros((2, longest + 1), np.int64),
+        np.zeros((2, *output.shape), np.int32),
+        np.zeros((2, FEATURES), np.int64),
+        np.zeros((3, STATES)),
+    )
+    _code_bands(stream, targets, output, layout._replace(kind=int(layout.kind)), model, record, work)
 
 
-def _paired(weights: NDArray[np.int16]) -> Any:
-    """`[inputs / 2, outputs]`, with the weights of two inputs in each 32 bits."""
-    pairs = weights.reshape(-1, 2, weights.shape[1]).swapaxes(1, 2)
-    return np.ascontiguousarray(pairs).view(np.int32)[..., 0]
-
-
-@kernel
-def _code_bands(
-    stream: Stream,
-    targets: NDArray[np.float64],
-    values: Ints,
-    layout: Layout,
-    network: Network,
-    tables: Tables,
-    record: Record,
-    entries: Entries,
+def _code_bands_loop(
+    stream: Stream, targets: Any, values: Ints, layout: Layout, model: Any, record: Record, work: Any
 ) -> None:
-    edges, longest = layout.edges, 2 * len(entries)
-    sizes, coarser = np.zeros(values.shape, np.int64), np.zeros(values.shape, np.int64)
-    planes, sums = np.zeros((longest, _PLANES), np.int64), np.zeros((longest + 1, _PLANES), np.int64)
-    known, nothing = np.zeros(longest + 1, np.int64), np.zeros(longest, np.int64)
-    features, signed = np.zeros((_CHUNK, FEATURES), np.int16), np.zeros(len(NORM_SHARES), np.int64)
-    first, second = np.zeros((_CHUNK, _FIRST), np.int16), np.zeros((_CHUNK, _SECOND), np.int16)
-    layers = features, first, second, np.zeros((_TILE, _FIRST), np.int32)
-    place, work = np.zeros(_SIGNED - _PLACE - 1, np.int64), np.zeros((3, STATES))
+    entries, layers, all_planes, rows, all_sizes, small, costs = work
+    planes, sums, known, nothing = all_planes[0], all_planes[1], rows[0], rows[1]
+    sizes, coarser, fixed, signed = all_sizes[0], all_sizes[1], small[0], small[1]
+    edges, (network, tables) = layout.edges, model
     halving, is_exact = int(layout.kind == BandKind.WAVELET), layout.kind == BandKind.EXACT
-    place[5] = (layout.kind == BandKind.COSINE) << ACTIVATION_BITS
-    place[6] = is_exact << ACTIVATION_BITS
+    fixed[_PHASE - 2] = (layout.kind == BandKind.COSINE) << ACTIVATION_BITS
+    fixed[_PHASE - 1] = is_exact << ACTIVATION_BITS
     state = done = 0
-    for band in range(layout.band_counts.max()):
+    for band in range(len(edges) - 1):
         start, stop = edges[band], edges[band + 1]
         parent, grandparent = edges[max(band - 1, 0)], edges[max(band - 2, 0)]
         length, rank, earlier = stop - start, 0, (nothing, nothing)
@@ -110,33 +98,27 @@ def _code_bands(
             if layout.band_counts[channel] <= band:
                 continue
             row, row_sizes = values[channel, start:stop], sizes[channel, start:stop]
-            rows = row, values[channel, parent:start], values[channel, grandparent:parent]
+            bands = row, values[channel, parent:start], values[channel, grandparent:parent]
             above = sizes[channel, parent:start], coarser[channel, parent:start]
-            _start_row(above, halving, length, planes, sums)
+            _start_row(above, halving, length, planes, sums, fixed)
             spacing, offset = 1 << 64 - leading_zeros(length - 1), 0
             while spacing:
+                place = spacing, length, band + 1, edges[-1] // length, rank + 1
+                known_count = _start_pass(row_sizes, place, known, fixed)
                 count = (length - offset + 2 * spacing - 1) // (2 * spacing)
-                known_count = (length + 2 * spacing - 1) // (2 * spacing)
-                for index in range(known_count):
-                    known[index + 1] = known[index] + row_sizes[2 * spacing * index]
-                for index, size in enumerate(
-                    (spacing, length, band + 1, edges[-1] // length, rank + 1)
-                ):
-                    place[index] = min(_log(size), 8 * OCTAVE)
-                for chunk in range(0, count, _CHUNK):
-                    some = entries[chunk : min(chunk + _CHUNK, count)]
+                for first in range(0, count, _CHUNK):
+                    some = entries[first : min(first + _CHUNK, count)]
                     for index in range(len(some)):
-                        time, found = offset + 2 * spacing * (chunk + index), features[index]
-                        _levels(known, known_count, chunk + index, sums, length, time, found)
-                        _place(place, time, found)
-                        _signed(rows, earlier, halving, spacing, time, signed)
+                        time, found = offset + 2 * spacing * (first + index), layers[0][index]
+                        _levels(known, known_count, first + index, sums, length, time, fixed, found)
+                        _signed(bands, earlier, halving, spacing, time, signed)
                         some[index].norm, some[index].channel = _normalize(signed, found), channel
                         some[index].target = targets[channel, start + time] if len(targets) else 0
-                        if len(record.entries):
-                            for feature in range(FEATURES):
-                                record.features[done + chunk + index, feature] = found[feature]
-                    _predict(network, channel, layers, some)
-                state = _code_pass(stream, entries[:count], tables, is_exact, state, work)
+                        for feature in range(FEATURES if len(record.entries) else 0):
+                            record.features[done + first + index, feature] = found[feature]
+                    integer_network.run(network, channel, len(some), layers)
+                    _set_laws(layers[3], some)
+                state = _code_pass(stream, entries[:count], tables, is_exact, state, costs)
                 for index in range(count):
                     time = offset + 2 * spacing * index
                     row[time], row_sizes[time] = entries[index].value, entries[index].size
@@ -147,6 +129,9 @@ def _code_bands(
             rank, earlier = rank + 1, (row, earlier[0])
 
 
+_code_bands = kernel(_code_bands_loop, _nrt=False)
+
+
 @inlined
 def _log(x: int) -> int:
     zeros = leading_zeros(x)
@@ -154,21 +139,46 @@ def _log(x: int) -> int:
 
 
 @inlined
-def _tap(row: Ints, time: int) -> int:
+def _log_mean(total: int, count: int) -> int:
+    return _log(total + count) - _log(count * STEP)
+
+
+@inlined
+def _tap(row: Any, time: int) -> int:
+    """Unsigned, so that one test finds both ends."""
     return row[np.uint64(time)] if np.uint64(time) < np.uint64(len(row)) else 0
 
 
 @inner_kernel
-def _start_row(above: tuple[Ints, Ints], halving: int, length: int, planes: Ints, sums: Ints) -> None:
+def _start_row(above: Any, halving: int, length: int, planes: Any, sums: Any, fixed: Ints) -> None:
+    """The running sums may wrap round, since only differences over short spans are used."""
     for time in range(length):
         parent = min(time >> halving, len(above[0]) - 1)
         planes[time, 0], planes[time, 1] = _tap(above[0], parent), _tap(above[1], parent)
-        for plane in range(_PLANES):
-            sums[time + 1, plane] = sums[time, plane] + planes[time, plane]
+    for plane in range(_PLANES):
+        total = 0
+        for time in range(length):
+            total += planes[time, plane]
+            sums[time + 1, plane] = total
+        fixed[_WHOLE_ROW + plane] = _log_mean(total, length)
 
 
 @inner_kernel
-def _end_row(sizes: Ints, coarser: Ints, rank: int, planes: Ints) -> None:
+def _start_pass(sizes: Any, place: Any, known: Ints, fixed: Ints) -> int:
+    """Add up the sizes that are known. Returns how many there are."""
+    stride, total = 2 * place[0], 0
+    count = (len(sizes) + stride - 1) // stride
+    for index in range(count):
+        total += sizes[stride * index]
+        known[index + 1] = total
+    fixed[_WHOLE_PASS] = _log_mean(total, count)
+    for index, size in enumerate(place):
+        fixed[_WHOLE_PASS + 1 + index] = min(_log(size), 8 * OCTAVE)
+    return count
+
+
+@inner_kernel
+def _end_row(sizes: Any, coarser: Any, rank: int, planes: Any) -> None:
     fade = _FADES[min(rank, len(_FADES) - 1)]
     for time in range(len(sizes)):
         coarser[time] = planes[time, 0] + planes[time, 1] >> 1
@@ -178,37 +188,60 @@ def _end_row(sizes: Ints, coarser: Ints, rank: int, planes: Ints) -> None:
 
 
 @inlined
-def _span(first: int, last: int, length: int) -> tuple[Any, Any]:
-    """Unsigned, so that indexing need not allow for negative numbers."""
-    return np.uint64(max(0, min(first, length - 1))), np.uint64(min(last, length - 1) + 1)
+def _span(first: int, last: int, length: int) -> tuple[int, int]:
+    return max(0, min(first, length - 1)), max(0, min(last, length - 1)) + 1
 
 
 @inlined
 def _levels(
-    known: Ints, known_count: int, index: int, sums: Ints, length: int, time: int, found: Any
+    known: Ints, count: int, index: int, sums: Any, length: int, time: int, fixed: Ints, found: Any
 ) -> None:
-    for span in range(len(OWN_SPANS)):
-        start, stop = _span(index + _OWN_SPANS[span, 0], index + _OWN_SPANS[span, 1], known_count)
-        count = np.int64(stop - start)
-        found[span] = _log(known[stop] - known[start] + count) - _log(count * STEP)
-    for radius in range(len(RADII)):
+    """All features but the signed ones."""
+    for radius in range(len(RADII) - 1):
         start, stop = _span(time - _RADII[radius], time + _RADII[radius], length)
-        count = np.int64(stop - start)
-        for plane in range(_PLANES):
-            level = _log(sums[stop, plane] - sums[start, plane] + count) - _log(count * STEP)
-            found[len(OWN_SPANS) + plane * len(RADII) + radius] = level
+        _store_log_means(found, radius * _PLANES, sums, start, stop, _log((stop - start) * STEP))
+    for feature in range(_WHOLE_ROW, _OWN):
+        found[feature] = fixed[feature]
+    for span in range(len(OWN_SPANS) - 1):
+        start, stop = _span(index + _OWN_SPANS[span, 0], index + _OWN_SPANS[span, 1], count)
+        found[_OWN + span] = _log_mean(known[stop] - known[start], stop - start)
+    for feature in range(_WHOLE_PASS, _PHASE):
+        found[feature] = fixed[feature]
+    found[_PHASE] = (time >> 1 & 1) << ACTIVATION_BITS
+
+
+@intrinsic
+def _store_log_means(
+    _: Any, found: Any, offset: Any, sums: Any, start: Any, stop: Any, log_count: Any
+) -> Any:
+    """`_log_mean` of all planes at once. Below 2²⁴, an integer's log is its float's top bits."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        wide, narrow, real = (
+            ir.VectorType(kind, _PADDED_PLANES)
+            for kind in (ir.IntType(32), ir.IntType(16), ir.FloatType())
+        )
+
+        def repeated(value: Any) -> Any:
+            first = builder.insert_element(wide(None), builder.trunc(value, wide.element), value.type(0))
+            return builder.shuffle_vector(first, first, wide(None))
+
+        data = context.make_array(signature.args[2])(context, builder, args[2]).data
+        rows = builder.bitcast(data, wide.as_pointer())
+        before, after = (builder.load(builder.gep(rows, [row]), align=4) for row in args[3:5])
+        total = builder.add(builder.sub(after, before), repeated(builder.sub(args[4], args[3])))
+        bits = builder.bitcast(builder.sitofp(total, real), wide)
+        logs = builder.lshr(bits, wide([23 - LOG_BITS] * _PADDED_PLANES))
+        logs = builder.sub(logs, repeated(builder.add(args[5], args[5].type(127 * OCTAVE))))
+        address = lanes.address_of(context, builder, signature, args)
+        builder.store(builder.trunc(logs, narrow), builder.bitcast(address, narrow.as_pointer()), 2)
+
+    return types.void(found, types.intp, sums, *[types.intp] * 3), emit
 
 
 @inlined
-def _place(place: Ints, time: int, found: Any) -> None:
-    for index in range(_SIGNED - _PLACE - 1):
-        found[_PLACE + index] = place[index]
-    found[_SIGNED - 1] = (time >> 1 & 1) << ACTIVATION_BITS
-
-
-@inlined
-def _signed(rows: Any, earlier: Any, halving: int, spacing: int, time: int, signed: Ints) -> None:
-    own, parent, grandparent = rows
+def _signed(bands: Any, earlier: Any, halving: int, spacing: int, time: int, signed: Ints) -> None:
+    own, parent, grandparent = bands
     for index in range(len(NEIGHBOURS)):
         signed[index] = _tap(own, time + _NEIGHBOURS[index] * spacing)
     for index in range(4):
@@ -225,64 +258,26 @@ def _normalize(signed: Ints, found: Any) -> int:
         total += abs(signed[index]) * _NORM_SHARES[index]
     norm = STEP + (total >> 5)
     shift = max((_log(norm) >> LOG_BITS) - 11, 0)
-    inverse = np.int64(np.uint64(1 << 24) // np.uint64(norm >> shift))
+    inverse = np.int64(np.uint32(1 << 24) // np.uint32(norm >> shift))
     for index in range(len(NORM_SHARES)):
         found[_SIGNED + index] = (signed[index] >> shift) * inverse >> 18
     return norm
 
 
 @inlined
-def _layer(
-    inputs: Any, count: int, weights: Any, bias: Any, width: int, sums: Any, outputs: Any
-) -> None:
-    """`count` rows through a layer of `width` outputs, in tiles of four rows by two registers."""
-    size = 2 * len(weights)
-    for row in range(0, count, _TILE):
-        for column in range(0, width, 2 * LANES):
-            a0 = a1 = a2 = a3 = lanes.load(bias, column)
-            b0 = b1 = b2 = b3 = lanes.load(bias, column + LANES)
-            for pair in range(len(weights)):
-                left = lanes.load(weights, pair * width + column)
-                right = lanes.load(weights, pair * width + column + LANES)
-                at = row * size + 2 * pair
-                a0, b0 = _add(weights, lanes.load_one(inputs, at), left, right, a0, b0)
-                a1, b1 = _add(weights, lanes.load_one(inputs, at + size), left, right, a1, b1)
-                a2, b2 = _add(weights, lanes.load_one(inputs, at + 2 * size), left, right, a2, b2)
-                a3, b3 = _add(weights, lanes.load_one(inputs, at + 3 * size), left, right, a3, b3)
-            for line, (a, b) in enumerate(((a0, b0), (a1, b1), (a2, b2), (a3, b3))):
-                lanes.store(sums, line * width + column, a)
-                lanes.store(sums, line * width + column + LANES, b)
-        for at in range(0, _TILE * width, LANES):
-            activations = lanes.load(sums, at)
-            lanes.store_rectified(outputs, row * width + at, activations, WEIGHT_BITS, MAX_ACTIVATION)
-
-
-@inlined
-def _add(like: Any, x: Any, left: Any, right: Any, a: Any, b: Any) -> tuple[Any, Any]:
-    return lanes.add_products(like, x, left, a), lanes.add_products(like, x, right, b)
-
-
-@inlined
-def _output(network: Network, hidden: Any, row: int, which: int) -> int:
-    total = np.int32(0)
-    for unit in range(_SECOND):
-        total = np.int32(total + np.int32(hidden[row, unit]) * np.int32(network.last[which, unit]))
-    return max(-MAX_OUTPUT, min(total + network.last_bias[which] >> ACTIVATION_BITS, MAX_OUTPUT))
+def _clamp(x: int, low: int, high: int) -> int:
+    return max(low, min(x, high))
 
 
 @inner_kernel
-def _predict(network: Network, channel: int, layers: Any, entries: Entries) -> None:
-    features, first, second, sums = layers
-    bias = network.first_bias[min(channel, len(network.first_bias) - 1)]
-    _layer(features, len(entries), network.first, bias, _FIRST, sums, first)
-    _layer(first, len(entries), network.second, network.second_bias, _SECOND, sums, second)
+def _set_laws(sums: Any, entries: Entries) -> None:
     for row in range(len(entries)):
         entry = entries[row]
-        mean = _output(network, second, row, 0) * entry.norm >> WEIGHT_BITS
-        log_scale = _output(network, second, row, 1) >> WEIGHT_BITS - LOG_BITS
-        log_scale += _log(entry.norm) - 4 * OCTAVE
-        scale = max(0, min((log_scale >> LOG_BITS - 2) - LEAST_SCALE, SCALES - 1 + 4 * MAX_SHIFT))
-        shape = max(0, min((_output(network, second, row, 2) >> WEIGHT_BITS) - LEAST_SHAPE, SHAPES - 1))
-        entry.shift = max(scale - SCALES + 4 >> 2, 0)
-        entry.law = (scale - 4 * entry.shift) * SHAPES + shape
-        entry.mean = max(-MAX_VALUE, min(mean, MAX_VALUE))
+        mean = _clamp(sums[row, 0] >> ACTIVATION_BITS, -MAX_OUTPUT, MAX_OUTPUT)
+        scale = _clamp(sums[row, 1] >> ACTIVATION_BITS, -MAX_OUTPUT, MAX_OUTPUT)
+        shape = _clamp((sums[row, 2] >> ACTIVATION_BITS + WEIGHT_BITS) - LEAST_SHAPE, 0, SHAPES - 1)
+        log_scale = (scale >> WEIGHT_BITS - LOG_BITS) + _log(entry.norm) - 4 * OCTAVE
+        scale = _clamp((log_scale >> LOG_BITS - 2) - LEAST_SCALE, 0, SCALES - 1 + 4 * MAX_SHIFT)
+        shift = max(scale - SCALES + 4 >> 2, 0)
+        entry.law, entry.shift = (scale - 4 * shift) * SHAPES + shape, shift
+        entry.mean = _clamp(mean * entry.norm >> WEIGHT_BITS, -MAX_VALUE, MAX_VALUE)

@@ -6,10 +6,8 @@ compete with its threads as they spin, so ours is only for when torch has been k
 
 import ctypes
 import functools
-import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numba
@@ -17,7 +15,7 @@ import torch
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from nnvq_torch._utils.threads import keeping_openmp_count, sleeping_count
+from nnvq_torch._utils.threads import keeping_openmp_count, on_sleeping_threads, sleeping_count
 from nnvq_torch.kernels.numba.compiling import kernel
 
 WORK_A_THREAD = 1 << 21  # multiply-adds; for less, waking a thread costs more than it saves
@@ -39,23 +37,7 @@ def share_rows(function: Callable[..., None], rows: int, work: int, *args: Any) 
     def run(part: int) -> None:
         function(rows * part // threads, rows * (part + 1) // threads, *args)
 
-    (_on_sleeping_threads if sleeping_count() else _on_torchs_threads)(run, threads)
-
-
-def _on_sleeping_threads(run: Callable[[int], None], threads: int) -> None:
-    others = {part: _executor(os.getpid()).submit(run, part) for part in range(1, threads)}
-    run(0)
-    for part, job in others.items():
-        if job.cancel():  # no core was free to start it
-            run(part)
-        else:
-            job.result()
-
-
-@functools.cache
-def _executor(process: int) -> ThreadPoolExecutor:
-    """One for each process, as a fork inherits no threads."""
-    return ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, "nnvq")
+    (on_sleeping_threads if sleeping_count() else _on_torchs_threads)(run, threads)
 
 
 def _on_torchs_threads(run: Callable[[int], None], threads: int) -> None:
