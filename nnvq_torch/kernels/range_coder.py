@@ -54,6 +54,16 @@ def code_symbol(stream: Stream, cumulative: NDArray[np.int32], row: int, symbol:
     return symbol
 
 
+def code_bit(stream: Stream, probability: int, bit: bool) -> bool:
+    """Write or read one bit, given the probability that it is set."""
+    whole = stream.registers[_RANGE]
+    share = (whole >> PROBABILITY_BITS) * probability
+    if not stream.is_writing:
+        bit = stream.registers[_LOW] < share
+    _narrow(stream, 0 if bit else share, share if bit else whole - share)
+    return bit
+
+
 def code_bits(stream: Stream, count: int, value: int) -> int:
     """Write the lowest `count` bits of `value`, or read as many."""
     result = 0
@@ -102,4 +112,4 @@ def _narrow(stream: Stream, start: int, size: int) -> None:
     registers[_PLACE] = place
 
 
-COMPILED = code_symbol, code_bits, code_golomb, _narrow
+COMPILED = code_symbol, code_bit, code_bits, code_golomb, _narrow

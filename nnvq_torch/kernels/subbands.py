@@ -5,7 +5,6 @@ halve their spacing, so the network sees both sides of a value, and a whole pass
 that a decoder computes here is an integer, and so the same on every machine.
 """
 
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,14 +40,6 @@ FADES = (256, 128, 85, 64, 51)  # a running mean's weight for each new channel, 
 _MOST_BYTES_A_VALUE = 20
 
 
-class BandKind(IntEnum):
-    """What the bands hold."""
-
-    WAVELET = 0  # each band is twice as long as the one before
-    COSINE = 1  # all are equally long
-    EXACT = 2  # one band of even numbers, which come back as they are
-
-
 class Network(NamedTuple):
     """The integer weights, each `[inputs, outputs]`. The first bias has a row for each channel."""
 
@@ -63,7 +54,7 @@ class Network(NamedTuple):
 class Layout(NamedTuple):
     """How a segment's `[channels, n]` values are divided."""
 
-    kind: int
+    halving: int  # 1 for a wavelet, whose bands double in length; 0 where all are as long
     edges: Ints  # where each band starts, and n
     band_counts: Ints  # [channels]; the bands past these are zero
 
@@ -117,8 +108,7 @@ def code_bands(
     """The definition: write or read the stream, and fill `output`."""
     values, edges = torch.from_numpy(output), [0, 0, *layout.edges.tolist()]
     sizes, coarser = torch.zeros_like(values), torch.zeros_like(values)
-    halving, is_exact = int(layout.kind == BandKind.WAVELET), layout.kind == BandKind.EXACT
-    state = done = 0
+    halving, state, done = layout.halving, 0, 0
     for band in range(int(layout.band_counts.max())):
         grandparent, parent, own = (slice(*edges[band + i : band + i + 2]) for i in range(3))
         length = own.stop - own.start
@@ -144,7 +134,7 @@ def code_bands(
                 entries = _predict(network, channel, features, norm)
                 if stream.is_writing:
                     entries["target"] = targets[channel, own][times.numpy()]
-                state = code_pass(stream, entries, tables, is_exact, state, np.zeros((3, STATES)))
+                state = code_pass(stream, entries, tables, state, np.zeros((3, STATES)))
                 row[times] = torch.tensor(entries["value"])
                 row_sizes[times] = torch.tensor(entries["size"]).long()
                 if len(record.entries):
@@ -195,8 +185,8 @@ def _place(layout: Layout, band: int, rank: int, spacing: int, times: Tensor) ->
     """Features that say where the values stand."""
     length, total = layout.edges[band + 1] - layout.edges[band], layout.edges[-1]
     logs = integer_log(torch.tensor([spacing, length, band + 1, total // length, rank + 1]))
-    kinds = torch.tensor([layout.kind == BandKind.COSINE, layout.kind == BandKind.EXACT])
-    fixed = torch.cat([logs.clamp(max=8 * OCTAVE), kinds.long() << ACTIVATION_BITS])
+    flags = torch.tensor([not layout.halving, spacing == 1])
+    fixed = torch.cat([logs.clamp(max=8 * OCTAVE), flags.long() << ACTIVATION_BITS])
     phase = (times[:, None] >> 1 & 1) << ACTIVATION_BITS
     return torch.cat([fixed.expand(len(times), -1), phase], 1)
 

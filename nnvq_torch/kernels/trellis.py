@@ -17,8 +17,7 @@ STEP = 1 << FRACTION_BITS
 MAX_VALUE = 1 << 44
 MAX_SIZE = (1 << 19) - 1  # of a code, as the context of others
 STATES = 32
-QUANTIZERS = 3  # the third stands for the first where values are coded exactly
-EXACT_QUANTIZER = 2
+QUANTIZERS = 2
 SYMBOLS = 24  # zero, 22 sizes, and an escape
 CENTROIDS = 3  # for the codes 0, ±1, and all the others
 BIT_PRICE = 0.4  # in squared steps; found on held-out ECG, motion and speech features
@@ -50,24 +49,19 @@ class Tables(NamedTuple):
     bits: NDArray[np.float32]  # [rows, SYMBOLS], with the sign; only the search reads them
 
 
-def code_pass(
-    stream: Stream, entries: Entries, tables: Tables, is_exact: bool, state: int, work: Any
-) -> int:
+def code_pass(stream: Stream, entries: Entries, tables: Tables, state: int, work: Any) -> int:
     """Choose and write the entries' codes, or read them; then set their values and sizes.
 
-    Exact targets are even numbers. `work` holds `[3, STATES]` floats. Returns the next state.
+    `work` holds `[3, STATES]` floats. Returns the next state.
     """
-    if stream.is_writing and not is_exact:
+    if stream.is_writing:
         _search(entries, tables, state, work)
     for index in range(len(entries)):
         entry = entries[index]
         quantizer, mean = state & 1, entry["mean"]
-        if is_exact:
-            quantizer, mean = EXACT_QUANTIZER, (mean + STEP) // (2 * STEP) * (2 * STEP)
-            entry["code"] = (int(entry["target"]) * STEP - mean) // (2 * STEP)
         row = entry["law"] * QUANTIZERS + quantizer
         code = _code(stream, entry, tables, row)
-        size = max(2 * abs(code) - (quantizer & 1), 0) * STEP
+        size = max(2 * abs(code) - quantizer, 0) * STEP
         offset = size + _centroid(entry, tables, row, abs(code))
         entry["value"] = max(-MAX_VALUE, min(mean + (-offset if code < 0 else offset), MAX_VALUE))
         entry["code"], entry["size"], entry["quantizer"] = code, min(size, MAX_SIZE), quantizer

@@ -1,7 +1,8 @@
 """The transform layer: centre, scale, transform and rotate the channels, and code their bands."""
 
+import copy
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from nnvq_torch._utils.integers import ceil_div
 from nnvq_torch._utils.threads import on_all_cores
 from nnvq_torch.entropy.bits import Ints
 from nnvq_torch.entropy.fields import FieldReader, FieldWriter
-from nnvq_torch.kernels.subbands import BandKind, Layout
+from nnvq_torch.kernels.subbands import Layout
 from nnvq_torch.kernels.trellis import STEP
 from nnvq_torch.signal import estimates, rotations, transforms
 from nnvq_torch.signal.engine import Coded, Engine
@@ -45,28 +46,31 @@ class Bands:
 
     def bits(self, steps: Floats) -> Floats:
         """An estimate for each channel."""
-        sample = self.sample() / steps[:, None]
+        sample = self.in_steps(self.sample(), steps)
         return estimates.bits_of_bands(sample) * (self.length / sample.shape[1])
 
     def cost(self, steps: Floats) -> float:
         """See `estimates.cost`."""
         return sum(estimates.cost(part / steps[:, None]).sum() for part in self.segments)
 
-    def rotated(self, bands: Floats) -> Floats:
-        """Values in steps, as they will be coded."""
-        return bands if self.rotation is None else product(self.rotation, bands)
+    def in_steps(self, bands: Floats, steps: Floats) -> Floats:
+        """Some of its values, scaled and rotated as they will be coded."""
+        scaled = bands / steps[:, None]
+        return scaled if self.rotation is None else product(self.rotation, scaled)
 
-    def choose_rotation(self, steps: Floats, engine: Engine) -> None:
-        """Take the model's rotation if that helps, and then any turns that pay."""
+    def with_rotation(self, steps: Floats, engine: Engine) -> Self:
+        """A copy that takes the model's rotation if that helps, and then any turns that pay."""
         if not 1 < len(steps) <= rotations.MAX_CHANNELS:
-            return
-        sample, weight = rotations.significant(np.concatenate(self.segments, 1) / steps[:, None])
+            return self
+        other = copy.copy(self)
+        sample, weight = rotations.significant(np.hstack(self.segments) / steps[:, None])
         if len(engine.rotation) == len(steps):
             turned = product(engine.rotation, sample)
-            self._uses_models = estimates.cost(turned).sum() < estimates.cost(sample).sum()
-            sample = turned if self._uses_models else sample
-        self._turns = rotations.find_turns(sample, weight)
-        self.rotation = _rotation(self._turns, self._uses_models, len(steps), engine)
+            other._uses_models = estimates.cost(turned).sum() < estimates.cost(sample).sum()
+            sample = turned if other._uses_models else sample
+        other._turns = rotations.find_turns(sample, weight)
+        other.rotation = _rotation(other._turns, other._uses_models, len(steps), engine)
+        return other
 
     def encode(self, steps: Floats, engine: Engine) -> Coded:
         """With about these steps, one for each channel."""
@@ -79,9 +83,8 @@ class Bands:
         missed = (self.centres - synthesis.origins)[:, None] * synthesis.constant()
 
         def encode_segment(bands: Floats) -> tuple[Ints, bytes, Ints]:
-            targets = bands / synthesis.steps[:, None]
-            targets[:, : missed.shape[1]] += missed / synthesis.steps[:, None]
-            targets = self.rotated(targets)
+            targets = self.in_steps(bands, synthesis.steps)
+            targets[:, : missed.shape[1]] += self.in_steps(missed, synthesis.steps)
             counts = _band_counts(targets, synthesis.edges)
             return counts, *engine.encode(targets, synthesis.layout(counts))
 
@@ -155,7 +158,7 @@ class _Synthesis(NamedTuple):
         return np.full(1, np.sqrt(2) ** (len(self.edges) - 2))
 
     def layout(self, band_counts: Ints) -> Layout:
-        return Layout(BandKind.COSINE if self.frame else BandKind.WAVELET, self.edges, band_counts)
+        return Layout(int(not self.frame), self.edges, band_counts)
 
     def segment(self, values: Ints) -> Floats:
         bands = values.astype(np.float64)

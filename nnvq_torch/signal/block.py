@@ -10,8 +10,9 @@ from nnvq_torch.entropy.fields import FieldReader, FieldWriter
 from nnvq_torch.errors import DamagedError
 from nnvq_torch.signal.bands import decode_bands
 from nnvq_torch.signal.engine import Coded, Engine
+from nnvq_torch.signal.lattices import Lattices
 from nnvq_torch.signal.pulses import decode_pulses
-from nnvq_torch.signal.rounding import Lattices, decode_rounded
+from nnvq_torch.signal.rounding import decode_rounded
 from nnvq_torch.signal.transforms import Floats
 
 Channels = NDArray[np.bool_]
@@ -66,10 +67,10 @@ def decode_block(content: bytes | memoryview, shape: tuple[int, int], engine: En
     has_pulses, has_rest = (fields.number("flag", 0, smooth[0] > 0) for _ in range(2))
     x = Layers(
         is_stepped,
-        Coded.of(decode_rounded(fields, stepped, True, engine)) if stepped[0] else None,
+        Coded.of(decode_rounded(fields, stepped, True)) if stepped[0] else None,
         Coded.of(decode_pulses(fields, smooth, engine)) if has_pulses else None,
         Coded.of(decode_bands(fields, smooth, engine)) if smooth[0] else None,
-        Coded.of(decode_rounded(fields, smooth, False, engine)) if has_rest else None,
+        Coded.of(decode_rounded(fields, smooth, False)) if has_rest else None,
         Lattices.read(fields, smooth[0]) if has_rest else None,
     ).output()
     if count := fields.number("number of patches", 0, min(x.size, len(content))):

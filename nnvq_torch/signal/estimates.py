@@ -53,6 +53,11 @@ def bits_of_bands(bands: Floats) -> Floats:
     return _bits(kept.sum(1), np.log2(np.where(kept, sizes, 1)).sum(1), bands.shape[1])
 
 
+def noise_of_bands(bands: Floats) -> Floats:
+    """The mean squared error of each row of values in steps."""
+    return np.where(np.abs(bands) < _DROPPED, _DROPPED_NOISE * np.square(bands), NOISE).mean(1)
+
+
 def _bits(kept: Floats, summed_logs: Floats, count: int) -> Floats:
     rarity = np.log2(count / np.maximum(kept, 1))
     return summed_logs + kept * (_BITS_OF_A_CODE + _BITS_OF_A_PLACE * rarity)

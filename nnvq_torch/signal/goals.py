@@ -9,7 +9,7 @@ from nnvq_torch.signal.transforms import Floats
 
 # In tolerances. Fine steps leave few values for the rounding layer to correct. But where nearly all
 # of the bands are coded, it is cheaper to stop at the noise floor, and round all that is left.
-_FINE_STEP, _COARSE_STEPS = 1.1, (3.5, 8)
+FINE_STEP, _COARSE_STEPS = 1.1, (3.5, 8)
 _FLOOR_SHARE, _STEPS_A_FLOOR = 0.3, 1.5  # the floor is the size that this share of values is under
 
 
@@ -47,7 +47,7 @@ class ErrorGoal(NamedTuple):
         """As for `NoiseGoal`."""
         floor = np.quantile(np.abs(sample) / self.tolerances[:, None], _FLOOR_SHARE)
         coarse = np.clip(_STEPS_A_FLOOR * floor, *_COARSE_STEPS)
-        return self.tolerances * (coarse if floor > 1 else _FINE_STEP)
+        return self.tolerances * (coarse if floor > 1 else FINE_STEP)
 
 
 Goal = NoiseGoal | SizeGoal | ErrorGoal

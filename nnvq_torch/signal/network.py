@@ -26,7 +26,6 @@ from nnvq_torch.kernels.subbands import (
 )
 from nnvq_torch.kernels.trellis import (
     CENTROIDS,
-    EXACT_QUANTIZER,
     QUANTIZERS,
     STEP,
     SYMBOLS,
@@ -38,7 +37,6 @@ _ROWS = SCALES * SHAPES * QUANTIZERS
 _TOTAL = 1 << PROBABILITY_BITS
 _MAX_BIAS = 1 << 24
 _PRIOR_CODES = 40  # what a row's present figures count for, beside new codes
-_SPIKE = 0.05  # the scale of the narrow law for exact values, which are often just as predicted
 
 
 class Predictor(nn.Module):
@@ -74,22 +72,21 @@ class Predictor(nn.Module):
         return Network(*(part.numpy() for part in parts))
 
 
-def bits_of(output: Tensor, norms: Tensor, targets: Tensor, is_exact: Tensor) -> Tensor:
+def bits_of(output: Tensor, norms: Tensor, targets: Tensor) -> Tensor:
     """What `[N]` targets, in steps, would cost under the predictor's `[N, 3]` output."""
     mean, log_scale, shape = output.unbind(1)
     scale = torch.exp2(log_scale + integer_log(norms) / OCTAVE) / STEP
-    return -torch.log2(_cell_probability(targets - mean * norms / STEP, scale, shape, is_exact) + 1e-12)
+    return -torch.log2(_cell_probability(targets - mean * norms / STEP, scale, shape) + 1e-12)
 
 
-def _cell_probability(error: Tensor, scale: Tensor, shape: Tensor, is_exact: Tensor) -> Tensor:
+def _cell_probability(error: Tensor, scale: Tensor, shape: Tensor) -> Tensor:
     """Of the two steps around `error`, under a narrow and a wide logistic law.
 
     The shape is the logit of the wide one's share.
     """
     share = shape.sigmoid()
     narrow = 0.6 * scale * torch.exp2(-2 * share)
-    scales = [narrow.masked_fill(is_exact, _SPIKE), torch.where(is_exact, scale, 4 * narrow)]
-    slopes, distance = 1 / torch.stack(scales), error.abs()
+    slopes, distance = 1 / torch.stack([narrow, 4 * narrow]), error.abs()
     cells = ((1 - distance) * slopes).sigmoid() * ((1 + distance) * slopes).sigmoid()
     return (torch.stack([1 - share, share]) * cells * -torch.expm1(-2 * slopes)).sum(0)
 
@@ -112,9 +109,9 @@ class CodeTables(nn.Module):
         """Set the frequencies that the laws themselves give, for a model trained from nothing."""
         sizes = SCALES, SHAPES, QUANTIZERS, SYMBOLS
         scale, shape, quantizer, symbol = torch.meshgrid(*map(torch.arange, sizes), indexing="ij")
-        points = (2 * symbol - (quantizer & 1)).clamp(min=0)
+        points = (2 * symbol - quantizer).clamp(min=0)
         scale, shape = torch.exp2((scale + LEAST_SCALE + 0.5) / 4), shape + LEAST_SHAPE + 0.5
-        cells = _cell_probability(points, scale, shape, quantizer == EXACT_QUANTIZER)
+        cells = _cell_probability(points, scale, shape)
         cells[..., 1:] *= 2
         cells[..., -1] += (1 - cells.sum(-1)).clamp(min=0)
         self._set_frequencies(cells.reshape(_ROWS, SYMBOLS))
@@ -126,7 +123,7 @@ class CodeTables(nn.Module):
         counts = np.bincount(rows * SYMBOLS + entries["symbol"], minlength=_ROWS * SYMBOLS)
         prior = self.frequencies.cpu() * (_PRIOR_CODES / _TOTAL)
         self._set_frequencies(torch.from_numpy(counts).view(_ROWS, SYMBOLS) + prior)
-        used = (entries["shift"] == 0) & (entries["quantizer"] != EXACT_QUANTIZER)
+        used = entries["shift"] == 0
         places = (rows * CENTROIDS + np.minimum(np.abs(entries["code"]), CENTROIDS - 1))[used]
         outward = (np.sign(entries["code"]) * (entries["target"] * STEP - entries["value"]))[used]
         sums, counts = (np.bincount(places, each, _ROWS * CENTROIDS) for each in (outward, None))

@@ -6,41 +6,45 @@ import numpy as np
 import torch
 
 from nnvq_torch.data.gaps import bridged
-from nnvq_torch.signal import estimates, rounding
+from nnvq_torch.signal import estimates
 from nnvq_torch.signal.bands import LEAST_EXPONENT, Bands, best_frame
-from nnvq_torch.signal.block import Layers
+from nnvq_torch.signal.block import Channels, Layers
 from nnvq_torch.signal.engine import Coded, Engine
 from nnvq_torch.signal.goals import ErrorGoal, Goal, NoiseGoal, SizeGoal
+from nnvq_torch.signal.lattices import Lattices, find_grids, helpful_grids
 from nnvq_torch.signal.pulses import encode_pulses
-from nnvq_torch.signal.rounding import Lattices, encode_rounded
+from nnvq_torch.signal.rounding import encode_rounded
+from nnvq_torch.signal.stepped import try_stepping
 from nnvq_torch.signal.transforms import MIN_SEGMENT, Floats
 
-_REACH = 2.0**28  # steps from a channel's centre; what lies farther is left to patches
-_REST_REACH = 2.0**8  # how much finer than the finest step a spacing may be
+_REACH = 2.0**28  # steps from a channel's centre; what lies farther is left to later layers
 _BITS_TO_SPLIT = 2000  # a channel; two segments then cost under 1%, and take half the time
 _BITS_A_COST = 1.8  # what a fall in `estimates.cost` turns out to save
-_SPACING = math.sqrt(12 * estimates.NOISE)  # in steps; rounding then adds the trellis's noise
+# Under this share of their bits, the channels gain so much from each other that they stay together.
+_COUPLED = 0.85
 
 
 class Plan:
     """For a `[channels, T]` signal with NaN in its gaps. `steps` is its guess for the goal."""
 
     def __init__(self, signal: Floats, goal: Goal, engine: Engine) -> None:
+        if isinstance(goal, ErrorGoal):
+            grids, tolerances = helpful_grids(signal, *goal)
+            goal = goal._replace(tolerances=tolerances)
         self._signal, self._goal, self._engine = signal, goal, engine
         columns = torch.from_numpy(signal).T[None]
         self._x = x = np.ascontiguousarray(bridged(columns, columns.new_zeros(len(signal)))[0].T)
-        self._bands = Bands(x)
+        self._plain = Bands(x)
         # Finer steps could not reach the usual values, or would be lost in float64's rounding.
-        centres = self._bands.centres
+        centres = self._plain.centres
         usual = np.quantile(np.abs(estimates.sample(x) - centres[:, None]), 0.99, 1)
         self._least_steps = usual / _REACH + np.abs(centres) * 2.0**-52 + 2.0**LEAST_EXPONENT
-        self._sample, self._is_silent = self._bands.sample(), ~x.any(1)
-        self.steps = self._guess(goal)
-        self._choose_lattices()
-        self._pulses: Coded | None = None
-        if self._is_smooth.any():
-            reach = _REACH * self.steps
-            self._choose_transform(x.clip((centres - reach)[:, None], (centres + reach)[:, None]))
+        self._is_silent = ~x.any(1)
+        self._start(np.zeros(len(x), bool))
+        if not isinstance(goal, ErrorGoal):
+            grids = find_grids(signal, self.steps / 2)[0]
+        self._stepping = try_stepping(x, grids, self.steps, goal)
+        self._choose_layers()
 
     def slope(self) -> float:
         """How the log of the goal's noise or size is expected to change with that of the steps."""
@@ -52,71 +56,70 @@ class Plan:
 
     def encode(self, steps: Floats) -> Layers:
         """With these steps, one for each channel."""
-        smooth, engine, steps = self._is_smooth, self._engine, np.maximum(steps, self._least_steps)
-        layers, spacings = Layers(~smooth, None, self._pulses), self._spacings(steps)
-        if not smooth.all():
-            lattices = Lattices(self._grids.origins, spacings).of(~smooth)
-            layers = layers._replace(stepped=encode_rounded(self._x[~smooth], lattices, True, engine))
-        if smooth.any():
-            layers = layers._replace(bands=self._bands.encode(steps[smooth], engine))
-        if smooth.any() and isinstance(self._goal, ErrorGoal):
-            rest = np.nan_to_num(self._signal[smooth] - layers._replace(stepped=None).output())
-            lattices = Lattices(np.zeros(len(rest)), spacings[smooth])
-            grids = self._grids._replace(origins=self._grids.origins * (self._grids.spacings > 0))
-            coded = encode_rounded(rest, lattices, False, engine)
-            layers = layers._replace(rest=coded, grids=grids.of(smooth))
-        return layers
+        smooth, steps = self._is_smooth, np.maximum(steps, self._least_steps)
+        lattices = self._stepping.lattices(self._x, steps, self._goal)
+        stepped = None if smooth.all() else encode_rounded(self._x[~smooth], lattices.of(~smooth), True)
+        if not smooth.any():
+            return Layers(~smooth, stepped)
+        layers = Layers(~smooth, None, self._pulses, self._bands.encode(steps[smooth], self._engine))
+        if isinstance(self._goal, ErrorGoal):
+            left = np.nan_to_num(self._signal[smooth] - layers.output())
+            rest = encode_rounded(left, Lattices(np.zeros(len(left)), lattices.spacings[smooth]), False)
+            layers = layers._replace(rest=rest, grids=self._stepping.grids.of(smooth))
+        return layers._replace(stepped=stepped)
+
+    def _choose_layers(self) -> None:
+        """What pulses and rotation save shows only once they are chosen, so that comes first."""
+        stepped, smooth = self._stepping.stepped_bits, self._stepping.smooth_bits
+        steps, before = self.steps, self._plain.bits(self.steps)
+        self._choose_transform(np.ones(len(steps), bool))
+        after = self._bands.bits(steps).sum() + (len(self._pulses.fields.bits) if self._pulses else 0)
+        smooth = smooth * (share := min(1, (after + 1) / (before.sum() + 1)))
+        is_smooth = smooth <= stepped
+        if share < _COUPLED and self._bands.rotation is not None:
+            is_smooth[:] = smooth.sum() <= stepped.sum()
+        if not is_smooth.all():
+            self._start(is_smooth)
+            if is_smooth.any():
+                self._choose_transform(is_smooth)
+
+    def _start(self, is_smooth: Channels) -> None:
+        """Forget any transform that was chosen."""
+        self._is_smooth, self._bands, self._sample = is_smooth, self._plain, self._plain.sample()
+        self._pulses: Coded | None = None
+        self.steps = self._guess(self._goal)
+
+    def _choose_transform(self, smooth: Channels) -> None:
+        """Choose pulses, a transform and a rotation. Each saves bits, and so changes the steps."""
+        self._is_smooth, steps = smooth, self.steps[smooth]
+        centres, reach = self._plain.centres[smooth, None], _REACH * steps[:, None]
+        x = self._x[smooth].clip(centres - reach, centres + reach)
+        bands = self._plain if np.array_equal(x, self._x) else Bands(x)
+        if pulses := encode_pulses(x, steps, self._engine):
+            rest = Bands(left := x - pulses.output())
+            if _BITS_A_COST * (bands.cost(steps) - rest.cost(steps)) > len(pulses.fields.bits):
+                self._pulses, x, bands = pulses, left, rest
+                steps = self._guess_again(bands.sample())
+        frame, bits = best_frame(x, steps), bands.bits(steps).sum()
+        splits = bits > _BITS_TO_SPLIT * len(x) and x.shape[1] >= 2 * MIN_SEGMENT
+        if frame or (splits and len(bands.segments) == 1):
+            bands = Bands(x, frame, 1 + splits)
+        if frame:
+            steps = self._guess_again(bands.sample())
+        self._bands = bands = bands.with_rotation(steps, self._engine)
+        # A rotation mixes the channels' noise, so it says little of what each one will have.
+        is_by_channel = isinstance(self._goal, NoiseGoal) and len(self._goal.allowed) > 1
+        if bands.rotation is not None and not is_by_channel:
+            self._guess_again(bands.in_steps(bands.sample(), steps) * steps[:, None])
 
     def _guess(self, goal: Goal) -> Floats:
         steps = np.maximum(goal.steps(self._sample, self._x.shape[1]), self._least_steps)
         # Any step suits a channel of zeros, and a usual one is the cheapest to store.
         return np.where(self._is_silent, np.median(steps[~self._is_silent].tolist() or 1), steps)
 
-    def _guess_again(self, sample: Floats) -> None:
-        """From a newer sample of the smooth channels' bands."""
+    def _guess_again(self, sample: Floats) -> Floats:
+        """From a newer sample of the smooth channels' bands. Returns their steps."""
         places = np.linspace(0, sample.shape[1] - 1, self._sample.shape[1]).astype(np.int64)
         self._sample[self._is_smooth] = sample[:, places]
         self.steps = self._guess(self._goal)
-
-    def _spacings(self, steps: Floats) -> Floats:
-        """Those of the rounding layer."""
-        if isinstance(self._goal, ErrorGoal):
-            return np.maximum(2 * self._goal.tolerances, self._least_steps / _REST_REACH)
-        return np.maximum(_SPACING * steps, self._grids.spacings)
-
-    def _choose_lattices(self) -> None:
-        """Find the grids that the values lie on, and the channels that are stepped."""
-        goal, x = self._goal, self._x
-        if isinstance(goal, ErrorGoal):
-            self._grids, tolerances = rounding.helpful_grids(self._signal, *goal)
-            self._goal = goal._replace(tolerances=tolerances)
-            self.steps = self._guess(self._goal)
-        else:
-            self._grids = rounding.find_grids(self._signal, _SPACING * self.steps)[0]
-        self._grids.origins[:] = np.where(self._grids.spacings > 0, self._grids.origins, x[:, 0])
-        spacings = self._spacings(self.steps)
-        stepped = rounding.bits_by_differences(x, self._grids, spacings)
-        steps = spacings / _SPACING if isinstance(goal, ErrorGoal) else self.steps
-        self._is_smooth = stepped >= self._bands.bits(steps)
-
-    def _choose_transform(self, x: Floats) -> None:
-        """Choose pulses, a transform and a rotation. Each saves bits, and so changes the steps."""
-        smooth = self._is_smooth
-        x = x[smooth]
-        bands = self._bands if np.array_equal(x, self._x) else Bands(x)
-        if pulses := encode_pulses(x, steps := self.steps[smooth], self._engine):
-            rest = Bands(left := x - pulses.output())
-            if _BITS_A_COST * (bands.cost(steps) - rest.cost(steps)) > len(pulses.fields.bits):
-                self._pulses, x, bands = pulses, left, rest
-                self._guess_again(bands.sample())
-        frame, bits = best_frame(x, self.steps[smooth]), bands.bits(self.steps[smooth]).sum()
-        splits = bits > _BITS_TO_SPLIT * len(x) and x.shape[1] >= 2 * MIN_SEGMENT
-        if frame or (splits and len(bands.segments) == 1):
-            bands = Bands(x, frame, 1 + splits)
-            self._guess_again(bands.sample())
-        steps, self._bands = self.steps[smooth], bands
-        bands.choose_rotation(steps, self._engine)
-        # A rotation mixes the channels' noise, so it says little of what each one will have.
-        is_by_channel = isinstance(self._goal, NoiseGoal) and len(self._goal.allowed) > 1
-        if bands.rotation is not None and not is_by_channel:
-            self._guess_again(bands.rotated(bands.sample() / steps[:, None]) * steps[:, None])
+        return self.steps[self._is_smooth]

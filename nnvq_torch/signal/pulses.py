@@ -48,7 +48,7 @@ def encode_pulses(x: Floats, steps: Floats, engine: Engine) -> Coded | None:
     shapes = (shapes * steps[:, None]).reshape(-1, length)
     bands, shape_steps = Bands(shapes), _COARSER * np.tile(steps, len(axes))
     if len(x) > 2:
-        bands.choose_rotation(shape_steps, engine)
+        bands = bands.with_rotation(shape_steps, engine)
     coded_shapes = bands.encode(shape_steps, engine)
     shapes = coded_shapes.output().reshape(len(axes), len(x), length)
     in_steps = shapes / steps[:, None]

@@ -12,11 +12,10 @@ from nnvq_torch.data.scaling import float64_like
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import InputError
 from nnvq_torch.kernels.subbands import Record
-from nnvq_torch.kernels.trellis import EXACT_QUANTIZER
 from nnvq_torch.signal import rotations
 from nnvq_torch.signal.bands import Bands
 from nnvq_torch.signal.plan import Plan
-from nnvq_torch.signal.goals import ErrorGoal, Goal, NoiseGoal
+from nnvq_torch.signal.goals import NoiseGoal
 from nnvq_torch.signal.network import bits_of
 from nnvq_torch.signal.transforms import Floats
 from nnvq_torch.training.context import FitContext
@@ -29,7 +28,6 @@ if TYPE_CHECKING:
 
 _STEPS, _BATCH_SIZE, _LEARNING_RATE = 8000, 1024, 4e-3
 _LEAST_SNR, _MOST_SNR = 14, 44
-_BOUNDED_SHARE = 0.1  # of the pieces, which are coded to a largest error
 _PIECE_VALUES, _MIN_PIECE, _MAX_PIECE = 1 << 17, 1 << 10, 1 << 15
 _MIN_ROWS = 64
 _MAX_VALUES = 1 << 24  # that are read
@@ -100,14 +98,6 @@ def _noise_goal(x: Floats, snr: float) -> NoiseGoal:
     return NoiseGoal(x.var(1).sum(keepdims=True) * x.shape[1] / 10 ** (snr / 10))
 
 
-def _random_goal(x: Floats, rng: np.random.Generator) -> Goal:
-    goal = _noise_goal(x, rng.uniform(_LEAST_SNR, _MOST_SNR))
-    if rng.random() > _BOUNDED_SHARE:
-        return goal
-    largest = float(np.sqrt(3 * goal.allowed[0] / x.size))
-    return ErrorGoal(largest, np.full(len(x), largest))
-
-
 def _code(
     model: "SignalCodec",
     pieces: list[Floats],
@@ -120,8 +110,11 @@ def _code(
     most = min(most, max(count // 16, 256))
     for _ in range(4 * count // most + 4):
         x, records = pieces[rng.integers(len(pieces))], list[Record]()
-        plan = Plan(x, _random_goal(x, rng), replace(engine, records=records))
+        goal = _noise_goal(x, rng.uniform(_LEAST_SNR, _MOST_SNR))
+        plan = Plan(x, goal, replace(engine, records=records))
         plan.encode(plan.steps)
+        if not records:  # every channel was stepped
+            continue
         # Threads finish in any order, but the same seed must give the same model.
         records.sort(key=lambda record: record.entries["target"][:64].tobytes())
         features, entries = (np.concatenate(parts) for parts in zip(*records, strict=True))
@@ -130,7 +123,7 @@ def _code(
         if (total := total + len(chosen)) >= count:
             break
     if not total:
-        raise InputError("the training data hardly varies, so there is nothing to learn from")
+        raise InputError("the training data is constant or only steps, so there is nothing to fit")
     return Record(*(np.concatenate(parts) for parts in zip(*found, strict=True)))
 
 
@@ -144,13 +137,12 @@ class _Examples:
         self._predictor, entries = model.predictor, record.entries
         self._features, self._norms = tensor(record.features), tensor(entries["norm"])
         self._channels, self.targets = tensor(entries["channel"]), tensor(entries["target"]).float()
-        self._is_exact = tensor(entries["quantizer"] == EXACT_QUANTIZER)
 
     def bits(self, which: Tensor | slice) -> Tensor:
         """The mean cost of some of the values."""
         features = self._features[which].to(self._predictor.channel_bias.dtype)
         output = self._predictor(features, self._channels[which])
-        return bits_of(output, self._norms[which], self.targets[which], self._is_exact[which]).mean()
+        return bits_of(output, self._norms[which], self.targets[which]).mean()
 
 
 class _Sampler:

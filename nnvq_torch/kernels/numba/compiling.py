@@ -1,5 +1,6 @@
 """How the Numba kernels are compiled and cached, and the arrays that they take."""
 
+import functools
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +17,9 @@ Ints = NDArray[np.int64]
 
 _NO_WRAPPERS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # they are slow to compile
 inlined = numba.njit(forceinline=True, error_model="numpy", _nrt=False, **_NO_WRAPPERS)
+
+
+_register = functools.cache(register_jitable(forceinline=True, error_model="numpy", _nrt=False))
 
 
 def _sources_digest() -> str:
@@ -59,7 +63,7 @@ def summing_kernel(function: Callable[..., Any]) -> Any:
 def allow_calls(*functions: Callable[..., Any]) -> None:
     """Let kernels call these plain Python functions, which allocate nothing."""
     for function in functions:
-        register_jitable(forceinline=True, error_model="numpy", _nrt=False)(function)
+        _register(function)
 
 
 def array(tensor: Tensor) -> Any:

@@ -32,7 +32,6 @@ from nnvq_torch.kernels.subbands import (
     SCALES,
     SHAPES,
     WEIGHT_BITS,
-    BandKind,
     Layout,
     Network,
     Record,
@@ -75,7 +74,7 @@ def code_bands(
         np.zeros((2, FEATURES), np.int64),
         np.zeros((3, STATES)),
     )
-    _code_bands(stream, targets, output, layout._replace(kind=int(layout.kind)), model, record, work)
+    _code_bands(stream, targets, output, layout, model, record, work)
 
 
 def _code_bands_loop(
@@ -85,10 +84,8 @@ def _code_bands_loop(
     planes, sums, known, nothing = all_planes[0], all_planes[1], rows[0], rows[1]
     sizes, coarser, fixed, signed = all_sizes[0], all_sizes[1], small[0], small[1]
     edges, (network, tables) = layout.edges, model
-    halving, is_exact = int(layout.kind == BandKind.WAVELET), layout.kind == BandKind.EXACT
-    fixed[_PHASE - 2] = (layout.kind == BandKind.COSINE) << ACTIVATION_BITS
-    fixed[_PHASE - 1] = is_exact << ACTIVATION_BITS
-    state = done = 0
+    halving, state, done = layout.halving, 0, 0
+    fixed[_PHASE - 2] = 1 - halving << ACTIVATION_BITS
     for band in range(len(edges) - 1):
         start, stop = edges[band], edges[band + 1]
         parent, grandparent = edges[max(band - 1, 0)], edges[max(band - 2, 0)]
@@ -118,7 +115,7 @@ def _code_bands_loop(
                             record.features[done + first + index, feature] = found[feature]
                     integer_network.run(network, channel, len(some), layers)
                     _set_laws(layers[3], some)
-                state = _code_pass(stream, entries[:count], tables, is_exact, state, costs)
+                state = _code_pass(stream, entries[:count], tables, state, costs)
                 for index in range(count):
                     time = offset + 2 * spacing * index
                     row[time], row_sizes[time] = entries[index].value, entries[index].size
@@ -174,6 +171,7 @@ def _start_pass(sizes: Any, place: Any, known: Ints, fixed: Ints) -> int:
     fixed[_WHOLE_PASS] = _log_mean(total, count)
     for index, size in enumerate(place):
         fixed[_WHOLE_PASS + 1 + index] = min(_log(size), 8 * OCTAVE)
+    fixed[_PHASE - 1] = (stride == 2) << ACTIVATION_BITS
     return count
 
 
