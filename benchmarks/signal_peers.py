@@ -1,4 +1,4 @@
-"""What users pick to shrink a `[T, channels]` signal. Each coder maps a setting to a size and a copy."""
+"""What users pick to shrink a `[T, channels]` signal. A coder gives a size and a copy."""
 
 import bz2
 import itertools

@@ -1,6 +1,6 @@
 """Train the package's `signal-default` weights from nothing, on the training splits.
 
-    python -m benchmarks.signal_weights DATA OUT.safetensors
+python -m benchmarks.signal_weights DATA OUT.safetensors
 """
 
 import argparse
@@ -16,7 +16,7 @@ from nnvq_torch.signal.network import Predictor
 from nnvq_torch.signal.training import train
 
 # Each round codes the data with the weights of the one before.
-ROUNDS = ((1500, 6e-3), (6000, 6e-3), (60_000, 4e-3))
+ROUNDS = ((1500, 6e-3), (6000, 6e-3), (20_000, 4e-3), (150_000, 3e-3))
 PIECES = {"ecg": 240, "mocap": 160, "speech": 60, "mel": 30}
 SYNTHETIC_PIECES = {"eeg": 70, "sensors": 80, "vibration": 30, "noise": 40}
 VALUES = 1 << 16  # in a piece

@@ -1,6 +1,6 @@
 """The signal codec beside SZ3, zfp and a wavelet coder, by the sizes of real files.
 
-    python -m benchmarks.signals DATA [sizes] [errors] [fitted] [speed] [memory]
+python -m benchmarks.signals DATA [sizes] [errors] [fitted] [speed] [memory]
 """
 
 import argparse
@@ -47,7 +47,7 @@ def recordings(folder: Path, name: str, split: str = "test") -> list[np.ndarray]
 
 
 def size_ratios(job: tuple[Path, str, int]) -> list[float]:
-    """Our bits a value and our share of each peer's bytes, in geometric mean over the recordings."""
+    """Our bits a value and our share of each peer's bytes, in geometric mean."""
     folder, name, snr = job
     rows = []
     for x in recordings(folder, name):
@@ -138,7 +138,9 @@ def file_speed(x: np.ndarray) -> None:
                 functools.partial(compress_file, None, source, packed, snr=30, force=True),
                 functools.partial(decompress_file, None, packed, copy, force=True),
             )
-            rows.append([suffix, *(f"{x.size / best_seconds(work, 3) / 1e6:.1f}" for work in works)])
+            rows.append(
+                [suffix, *(f"{x.size / best_seconds(work, 3) / 1e6:.1f}" for work in works)]
+            )
     print_table("The same for the ECG as one file, at 30 dB", ["", "compress", "decompress"], rows)
 
 

@@ -20,8 +20,8 @@ from torch import Tensor
 
 from benchmarks.common import best_seconds, print_table, run_command, run_jobs
 from nnvq_torch import compress, decompress, load, read_sequences
-from nnvq_torch.speech.quality import quality
 from nnvq_torch.shipped import NAMES
+from nnvq_torch.speech.quality import quality
 
 RATE = 8000
 _MAX_DELAY = 400

@@ -12,7 +12,9 @@ Signal = NDArray[np.float64]
 def coloured(rng: np.random.Generator, shape: tuple[int, int], exponent: float) -> Signal:
     """Noise of unit variance, whose power falls as frequency ** -exponent."""
     spectrum = np.fft.rfft(rng.standard_normal(shape), axis=0)
-    x = np.fft.irfft(spectrum / (np.arange(len(spectrum))[:, None] + 3) ** (exponent / 2), shape[0], 0)
+    x = np.fft.irfft(
+        spectrum / (np.arange(len(spectrum))[:, None] + 3) ** (exponent / 2), shape[0], 0
+    )
     return x / x.std(0)
 
 

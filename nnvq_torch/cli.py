@@ -222,9 +222,15 @@ def _parser() -> argparse.ArgumentParser:
     targets = compress.add_argument_group(
         "targets", "The signal codec guarantees one of these. The default is --snr 40."
     ).add_mutually_exclusive_group()
-    targets.add_argument("--snr", type=float, metavar="DB", help="the least SNR, by column in a table")
-    targets.add_argument("--max-error", type=float, metavar="E", help="the largest error of any value")
-    targets.add_argument("--bits", type=float, metavar="B", help="the most bits a row, header included")
+    targets.add_argument(
+        "--snr", type=float, metavar="DB", help="the least SNR, by column in a table"
+    )
+    targets.add_argument(
+        "--max-error", type=float, metavar="E", help="the largest error of any value"
+    )
+    targets.add_argument(
+        "--bits", type=float, metavar="B", help="the most bits a row, header included"
+    )
     compress.add_argument(
         "--allow-poor", action="store_true", help="write even what is no better than its mean"
     )

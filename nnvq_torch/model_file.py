@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 import torch
 from torch import Tensor
 
+from nnvq_torch import shipped
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.errors import InputError
 from nnvq_torch.kernels.nearest import search_dtype
 from nnvq_torch.quantizers.base import SETTINGS, Quantizer
 from nnvq_torch.registry import find_class, find_entry, is_users
-from nnvq_torch import shipped
 from nnvq_torch.signal.codec import SignalCodec
 from nnvq_torch.speech.base import SpeechModel
 from nnvq_torch.tensor_file import digest, read_tensors, write_tensors

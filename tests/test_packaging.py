@@ -85,9 +85,10 @@ def test_the_examples_in_docstrings_run(item, tmp_path, monkeypatch):
     assert doctest.DocTestRunner().run(example).failed == 0
 
 
-def test_the_wheel_carries_the_configs_and_the_speech_models(tmp_path):
+def test_the_wheel_carries_the_configs_and_the_models(tmp_path):
     python("-m", "hatchling", "build", "--target=wheel", f"--directory={tmp_path}")
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     code = "from nnvq_torch.experiment.config import *; print(shipped_configs()['gauss_markov'])"
     assert python("-c", code, cwd=tmp_path / "site").startswith(str(tmp_path.resolve()))
     assert len(list((tmp_path / "site").rglob("speech-*.safetensors"))) == 3
+    assert len(list((tmp_path / "site").rglob("signal-default.safetensors"))) == 1

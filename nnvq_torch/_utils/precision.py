@@ -45,7 +45,7 @@ def keeping_float32(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], T
 
 
 def apply_in_float32(model: Any, convert: Callable[[Tensor], Tensor], recurse: bool) -> Any:
-    """A model's `_apply`. It also draws the weights again after `to_empty`, which leaves garbage."""
+    """A model's `_apply`. It resets the weights after `to_empty`, which leaves garbage."""
     was_meta = model.template.is_meta
     torch.nn.Module._apply(model, keeping_float32(convert), recurse)
     if was_meta and not model.template.is_meta:

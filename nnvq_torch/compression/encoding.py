@@ -57,7 +57,9 @@ def encode_source(
     return _header(coder, source, tiling, lengths)
 
 
-def prepared(coder: Coder, source: Source, reopen: Callable[[], AbstractContextManager[Source]]) -> Coder:
+def prepared(
+    coder: Coder, source: Source, reopen: Callable[[], AbstractContextManager[Source]]
+) -> Coder:
     """The coder, ready for the source's blocks. For that it may read the content through once."""
     if not isinstance(coder, SignalCoder):
         return coder
@@ -69,7 +71,12 @@ def prepared(coder: Coder, source: Source, reopen: Callable[[], AbstractContextM
 
 def _survey(coder: SignalCoder, source: Source) -> Survey:
     coder.check(source.description)
-    tiling, moments, lengths, other_bytes = _tiling(source.description, coder), RunningError(), [], 0
+    tiling, moments, lengths, other_bytes = (
+        _tiling(source.description, coder),
+        RunningError(),
+        [],
+        0,
+    )
     for block in source.blocks(tiling):
         values = torch.from_numpy(np.require(block.values, requirements="W"))
         values = values[..., 0].T if source.description.kind == Kind.AUDIO else values

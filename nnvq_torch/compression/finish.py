@@ -32,7 +32,9 @@ class Finish:
         y = y if self.precision is None else self.precision.apply(y.T).T
         errors = np.abs(y.astype(self._float, copy=False) - self.x)
         for column, dtype in self.narrow_columns.items():
-            errors[column] = np.fmax(errors[column], np.abs(y[column].astype(dtype) - self.x[column]))
+            errors[column] = np.fmax(
+                errors[column], np.abs(y[column].astype(dtype) - self.x[column])
+            )
         return np.fmax(errors, 0, out=errors)
 
     def tolerances(self, largest: float) -> Floats:
@@ -44,7 +46,7 @@ class Finish:
         epsilons = np.full(len(sizes), np.finfo(self._float).eps, np.float64)
         for column, dtype in self.narrow_columns.items():
             epsilons[column] = np.finfo(dtype).eps
-        units = 2.0 ** (1 - self.sample_bits) if self.sample_bits else 0
+        units: Any = 2.0 ** (1 - self.sample_bits) if self.sample_bits else 0
         units = units if self.precision is None else self.precision.units(sizes)
         # Rounding at most doubles an error, since the true value is among those that it can give.
         tolerances = np.maximum(largest - (sizes * epsilons + units) / 2, largest / 2)

@@ -4,11 +4,11 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from nnvq_torch import shipped
 from nnvq_torch.compression.container import ContainerReader
 from nnvq_torch.compression.header import Header
 from nnvq_torch.data.source import Kind
 from nnvq_torch.errors import about
-from nnvq_torch import shipped
 
 if TYPE_CHECKING:  # `nnvq info` answers without torch
     from nnvq_torch.metrics import Fidelity

@@ -12,7 +12,7 @@ from nnvq_torch.signal.transforms import Floats
 
 DEFAULT_SNR = 40.0
 _NOISE_MARGIN = 1e-4  # so that the SNR also holds when it is measured in float32
-_MAX_BITS = 1 << 24
+_LIMITS = {"snr": MAX_SNR_DB, "max_error": 1e30, "bits": 1 << 24}
 
 
 @dataclass(frozen=True)
@@ -26,16 +26,14 @@ class Target:
     @classmethod
     def of(cls, snr: float | None, max_error: float | None, bits: float | None) -> Self | None:
         """Check a user's arguments. None if there are none."""
-        given = {"snr": snr, "max_error": max_error, "bits": bits}
-        given = {name: value for name, value in given.items() if value is not None}
+        arguments = {"snr": snr, "max_error": max_error, "bits": bits}
+        given = {name: value for name, value in arguments.items() if value is not None}
         if len(given) > 1:
             raise InputError(f"give one target, not {' and '.join(given)}")
         for name, value in given.items():
-            most = {"snr": MAX_SNR_DB, "max_error": 1e30, "bits": _MAX_BITS}[name]
-            if isinstance(value, bool) or not check_float(name, value, 0, most):
+            if isinstance(value, bool) or not check_float(name, value, 0, _LIMITS[name]):
                 raise InputError(f"{name} must be a number above 0, got {value!r}")
-            return cls(**{name: float(value)})
-        return None
+        return cls(**{name: float(value) for name, value in given.items()}) if given else None
 
     def check(self, fidelity: Fidelity | None, by_column: bool) -> None:
         """Refuse a decoded result that misses the target."""

@@ -60,7 +60,9 @@ class ParquetTable(TableSource):
     def narrow_columns(self) -> dict[int, np.dtype[Any]]:
         kinds = [self._types[position] for position in self.description.coded_columns]
         narrow = (pa.float16(), pa.float32())
-        return {i: np.dtype(f"f{kind.byte_width}") for i, kind in enumerate(kinds) if kind in narrow}
+        return {
+            i: np.dtype(f"f{kind.byte_width}") for i, kind in enumerate(kinds) if kind in narrow
+        }
 
     def _blocks(self, rows: int) -> Iterator[Block]:
         coded, kept, done = self.description.coded_columns, self.description.kept_columns, 0

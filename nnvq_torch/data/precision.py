@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
 
 MAX_DIGITS = 15  # any number of so many significant digits survives float64
 MAX_DECIMALS = 300
@@ -21,8 +22,8 @@ class Precision:
 
     low: Floats
     high: Floats
-    decimals: NDArray[np.int64]  # 0 for whole numbers
-    digits: NDArray[np.int64]  # significant ones; 0 leaves the column unrounded
+    decimals: Ints  # 0 for whole numbers
+    digits: Ints  # significant ones; 0 leaves the column unrounded
 
     @classmethod
     def of(cls, values: NDArray[Any]) -> Self:
@@ -33,7 +34,8 @@ class Precision:
         )
         decimals, digits = (part.max(0, initial=0) for part in _count_digits(values[:_SAMPLE_ROWS]))
         # The first rows nearly always show the digits, and checking the rest is quicker.
-        missed = np.abs(_rounded(values, decimals, digits) - values) > _TOLERANCE * np.abs(values)
+        rounded = _to_places(values, _places(values, decimals, digits))
+        missed = np.abs(rounded - values) > _TOLERANCE * np.abs(values)
         rows, columns = np.nonzero(missed & (digits < MAX_DIGITS))
         for most, found in zip(
             (decimals, digits), _count_digits(values[rows, columns]), strict=True
@@ -58,18 +60,21 @@ class Precision:
 
     def units(self, sizes: Floats) -> Floats:
         """What each column's values of about this size are rounded to; 0 if they are not."""
-        places = self.digits - 1 - _exponents(sizes)
-        return np.where(self.digits > 0, 10.0 ** -np.minimum(self.decimals, places), 0)
+        return np.where(self.digits > 0, 10.0 ** -_places(sizes, self.decimals, self.digits), 0)
 
     def apply(self, values: NDArray[Any]) -> Floats:
         """`[..., columns]`, rounded and clipped."""
         values = values.astype(np.float64, copy=False)
         if self.digits.any():
-            values = _rounded(values, self.decimals, self.digits) + 0.0  # which makes -0 into 0
+            largest = np.maximum(np.abs(self.low), np.abs(self.high)).clip(max=1e300)
+            # Finding each value's exponent takes long, and most columns have a fixed point.
+            is_fixed = (self.digits - 1 - _exponents(largest) >= self.decimals).all()
+            places = self.decimals if is_fixed else _places(values, self.decimals, self.digits)
+            values = _to_places(values, places) + 0.0  # which makes -0 into 0
         return np.clip(values, self.low, self.high)
 
 
-def _count_digits(values: Floats) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def _count_digits(values: Floats) -> tuple[Ints, Ints]:
     """The decimals and the significant digits of each value."""
     values = np.nan_to_num(values)
     exponents, digits = _exponents(values), np.full(values.shape, MAX_DIGITS)
@@ -79,17 +84,18 @@ def _count_digits(values: Floats) -> tuple[NDArray[np.int64], NDArray[np.int64]]
     return np.clip(digits - 1 - exponents, 0, MAX_DECIMALS), digits
 
 
-def _rounded(values: Floats, decimals: NDArray[np.int64], digits: NDArray[np.int64]) -> Floats:
-    return _to_places(values, np.minimum(decimals, digits - 1 - _exponents(values)))
+def _places(values: Floats, decimals: Ints, digits: Ints) -> Ints:
+    """The decimal places that each value keeps."""
+    return np.minimum(decimals, digits - 1 - _exponents(values))
 
 
-def _exponents(values: Floats) -> NDArray[np.int64]:
+def _exponents(values: Floats) -> Ints:
     """The power of ten of each value's first digit; 0 for zero and NaN."""
     sizes = np.abs(values)
     return np.floor(np.log10(np.where(sizes > 0, sizes, 1))).astype(np.int64)
 
 
-def _to_places(values: Floats, places: NDArray[np.int64]) -> Floats:
+def _to_places(values: Floats, places: Ints) -> Floats:
     """Rounded to decimal places, which may be negative. Only whole powers of ten are exact."""
     up, down = _POWERS.take(places, mode="clip"), _POWERS.take(-places, mode="clip")
     return np.rint(values * up / down) * down / up

@@ -9,11 +9,10 @@ import pydantic
 import yaml
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
-from nnvq_torch import registry
+from nnvq_torch import registry, shipped
 from nnvq_torch.data.framing import FILE_OPTIONS, ReadOptions
 from nnvq_torch.errors import InputError
 from nnvq_torch.experiment.yaml_values import parse_yaml
-from nnvq_torch import shipped
 from nnvq_torch.training.settings import FitSettings
 
 _PACKAGE = Path(__file__).parents[1]

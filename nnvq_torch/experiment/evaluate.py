@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from nnvq_torch import shipped
 from nnvq_torch._utils.devices import choose_device
 from nnvq_torch.data.dataset import Reader
 from nnvq_torch.data.scaling import training_vectors
@@ -16,7 +17,6 @@ from nnvq_torch.experiment.report import measure
 from nnvq_torch.experiment.run_folder import RunFolder
 from nnvq_torch.model_file import find_model, load
 from nnvq_torch.search.settings import MAX_BEAM
-from nnvq_torch import shipped
 
 
 def evaluate(

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nnvq_torch.kernels.forms import try_form
+from nnvq_torch.kernels.forms import run_on_arrays
 from nnvq_torch.kernels.range_coder import PROBABILITY_BITS, Stream, code_bit, code_bits
 
 Ints = NDArray[np.int64]
@@ -60,7 +60,9 @@ def decode_adaptive(content: bytes, shape: tuple[int, int], are_changes: bool) -
 
 def adaptive_bytes(values: Ints) -> Ints:
     """What `encode_adaptive` spends on each channel of these changes."""
-    return np.diff(_run(Stream.for_writing(_MOST_BYTES_A_VALUE * values.size), values, True), prepend=0)
+    return np.diff(
+        _run(Stream.for_writing(_MOST_BYTES_A_VALUE * values.size), values, True), prepend=0
+    )
 
 
 def _run(stream: Stream, values: Ints, are_changes: bool) -> Ints:
@@ -68,10 +70,9 @@ def _run(stream: Stream, values: Ints, are_changes: bool) -> Ints:
     inputs = np.zeros(np.add(values.shape, (_CROSS_TAPS, _OWN_TAPS)), np.int64)
     chosen, weights = np.zeros(_CONTEXTS, np.int64), np.zeros(_OWN_TAPS + _CROSS_TAPS, np.int64)
     model = _Model(np.zeros((_SLOTS, 2), np.int32), chosen, weights, inputs)
-    arguments = stream, values, are_changes, model, np.zeros(len(values), np.int64)
-    if try_form("numba", "adaptive", "code_rows", *arguments) is NotImplemented:
-        code_rows(*arguments)
-    return arguments[-1]
+    ends = np.zeros(len(values), np.int64)
+    run_on_arrays(code_rows, stream, values, are_changes, model, ends)
+    return ends
 
 
 def code_rows(stream: Stream, values: Ints, are_changes: bool, model: _Model, ends: Ints) -> None:
@@ -96,7 +97,9 @@ def code_rows(stream: Stream, values: Ints, are_changes: bool, model: _Model, en
             if _ask(stream, model, 5, 3 - level, value == 0):
                 value = 0
             else:
-                value = _code_other(stream, model, value, prediction, level, (channel, total, recent))
+                value = _code_other(
+                    stream, model, value, prediction, level, (channel, total, recent)
+                )
             values[channel, time] = value
             row[_OWN_TAPS + time] = max(-_MAX_INPUT, min(value, _MAX_INPUT))
             error = 16 * row[_OWN_TAPS + time] - prediction
@@ -110,9 +113,14 @@ def code_rows(stream: Stream, values: Ints, are_changes: bool, model: _Model, en
 
 
 def _code_other(
-    stream: Stream, model: _Model, value: int, prediction: int, level: int, place: tuple[int, int, int]
+    stream: Stream,
+    model: _Model,
+    value: int,
+    prediction: int,
+    level: int,
+    place: tuple[int, int, int],
 ) -> int:
-    """A value that is not zero. Candidates go outward from the prediction, its nearer side first."""
+    """A value that is not zero. Candidates go outward from the prediction."""
     channel, total, recent = place
     centre, shift = prediction + 8 >> 4, max(level - _FINE_LEVEL + 2 >> 1, 0)
     side, half = 1 if prediction >= 16 * centre else -1, 1 << shift >> 1
@@ -197,7 +205,10 @@ def _predict(weights: Ints, own: Ints, cross: Ints) -> tuple[int, int]:
     for tap in range(_OWN_TAPS):
         total, power = total + weights[tap] * own[tap], power + own[tap] * own[tap]
     for tap in range(_CROSS_TAPS):
-        total, power = total + weights[_OWN_TAPS + tap] * cross[tap], power + cross[tap] * cross[tap]
+        total, power = (
+            total + weights[_OWN_TAPS + tap] * cross[tap],
+            power + cross[tap] * cross[tap],
+        )
     return max(-16 * _MAX_INPUT, min(total + (1 << 11) >> 12, 16 * _MAX_INPUT)), power
 
 

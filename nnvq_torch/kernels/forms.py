@@ -80,6 +80,14 @@ def try_form(form: str, module: str, name: str, *args: Any) -> Any:
         return NotImplemented
 
 
+def run_on_arrays(definition: Callable[..., None], *args: Any) -> None:
+    """Call the Numba form of a function that fills NumPy arrays; failing that, the function."""
+    module = definition.__module__.rpartition(".")[2]
+    if try_form("numba", module, definition.__name__, *args) is NotImplemented:
+        with torch.device("cpu"):
+            definition(*args)
+
+
 def primitive(empty_result: Callable[..., Any]) -> Callable[[Function], Function]:
     """Make a function in plain torch the definition of a primitive, which has no gradient.
 

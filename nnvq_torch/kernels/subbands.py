@@ -1,7 +1,7 @@
 """Coding a segment's subbands: predict each value, search the trellis, and range-code the result.
 
-Bands run from coarse to fine, and a band a channel at a time. Such a row is filled in by passes that
-halve their spacing, so the network sees both sides of a value, and a whole pass at once. Everything
+Bands run from coarse to fine, and a band a channel at a time. Such a row is filled in by passes
+that halve their spacing, so the network sees both sides of a value, and a whole pass at once. All
 that a decoder computes here is an integer, and so the same on every machine.
 """
 
@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nnvq_torch.kernels.forms import try_form
+from nnvq_torch.kernels.forms import run_on_arrays
 from nnvq_torch.kernels.range_coder import Stream
 from nnvq_torch.kernels.trellis import ENTRY, MAX_VALUE, STATES, STEP, Entries, Tables, code_pass
 
@@ -89,10 +89,7 @@ def decode_bands(content: bytes, layout: Layout, network: Network, tables: Table
 
 def _run(stream: Stream, targets: NDArray[np.float64], layout: Layout, *others: Any) -> Ints:
     values = np.zeros((len(layout.band_counts), layout.edges[-1]), np.int64)
-    arguments = stream, np.ascontiguousarray(targets), values, layout, *others
-    if try_form("numba", "subbands", "code_bands", *arguments) is NotImplemented:
-        with torch.device("cpu"):
-            code_bands(*arguments)
+    run_on_arrays(code_bands, stream, np.ascontiguousarray(targets), values, layout, *others)
     return values
 
 
@@ -134,7 +131,7 @@ def code_bands(
                 entries = _predict(network, channel, features, norm)
                 if stream.is_writing:
                     entries["target"] = targets[channel, own][times.numpy()]
-                state = code_pass(stream, entries, tables, state, np.zeros((3, STATES)))
+                state = code_pass(stream, entries, tables, state, np.zeros((2, STATES)))
                 row[times] = torch.tensor(entries["value"])
                 row_sizes[times] = torch.tensor(entries["size"]).long()
                 if len(record.entries):

@@ -26,8 +26,8 @@ BIT_PRICE = 0.4  # in squared steps; found on held-out ECG, motion and speech fe
 ENTRY = np.dtype(
     [
         ("target", "f8"),
-        *((name, "i8") for name in ("mean", "norm", "code", "value")),
-        *((name, "i2") for name in ("law", "shift", "quantizer", "symbol")),
+        *((name, "i8") for name in ("mean", "norm", "shift", "code", "value")),
+        *((name, "i2") for name in ("law", "quantizer", "symbol")),
         *((name, "i4") for name in ("size", "channel")),
         ("survivors", "u4"),
     ],
@@ -38,7 +38,7 @@ Entries = NDArray[Any]
 # Ungerboeck's code of 32 states, with the parity checks 45 and 10 in octal.
 _NEXT = np.array([[s >> 1 ^ 0o22 * (s & 1) ^ 0o4 * odd for odd in (0, 1)] for s in range(STATES)])
 # The two branches into each state, as 2 * state + parity. Their lowest two bits name a subset.
-_BRANCHES = np.argsort(_NEXT, axis=None, kind="stable").reshape(STATES, 2)
+BRANCHES = np.argsort(_NEXT, axis=None, kind="stable").reshape(STATES, 2)
 
 
 class Tables(NamedTuple):
@@ -52,7 +52,7 @@ class Tables(NamedTuple):
 def code_pass(stream: Stream, entries: Entries, tables: Tables, state: int, work: Any) -> int:
     """Choose and write the entries' codes, or read them; then set their values and sizes.
 
-    `work` holds `[3, STATES]` floats. Returns the next state.
+    `work` holds `[2, STATES]` floats. Returns the next state.
     """
     if stream.is_writing:
         _search(entries, tables, state, work)
@@ -71,7 +71,7 @@ def code_pass(stream: Stream, entries: Entries, tables: Tables, state: int, work
 
 def _code(stream: Stream, entry: Any, tables: Tables, row: int) -> int:
     """Write the entry's code, or read one: a symbol, any escape, the lowest bits, and the sign."""
-    code, shift = entry["code"] if stream.is_writing else 0, np.int64(entry["shift"])
+    code, shift = entry["code"] if stream.is_writing else 0, entry["shift"]
     symbol = code_symbol(stream, tables.cumulative, row, _symbol(abs(code), shift))
     entry["symbol"] = symbol
     if symbol == 0:
@@ -94,33 +94,38 @@ def _centroid(entry: Any, tables: Tables, row: int, magnitude: int) -> int:
 
 def _search(entries: Entries, tables: Tables, state: int, work: Any) -> None:
     """Viterbi's search for the codes of least squared error plus `BIT_PRICE` times bits."""
-    costs, later, subset_costs = work[0], work[1], work[2]
+    costs, subset_costs = work[0], work[1]
     for other in range(STATES):
         costs[other] = 0 if other == state else math.inf
     for index in range(len(entries)):
-        entry, survivors = entries[index], 0
+        entry = entries[index]
         for subset in range(4):
             subset_costs[subset] = _nearest(entry, tables, subset)[0]
-        for to in range(STATES):
-            first = costs[_BRANCHES[to, 0] >> 1] + subset_costs[_BRANCHES[to, 0] & 3]
-            second = costs[_BRANCHES[to, 1] >> 1] + subset_costs[_BRANCHES[to, 1] & 3]
-            later[to] = min(first, second)
-            survivors |= int(second < first) << to
-        costs, later, entry["survivors"] = later, costs, survivors
+        entry["survivors"] = advance(costs, subset_costs)
     state = 0
     for other in range(STATES):
         state = other if costs[other] < costs[state] else state
     for index in range(len(entries) - 1, -1, -1):
         entry = entries[index]
-        branch = _BRANCHES[state, entry["survivors"] >> state & 1]
+        branch = BRANCHES[state, entry["survivors"] >> state & 1]
         magnitude, state = _nearest(entry, tables, branch & 3)[1], branch >> 1
         entry["code"] = -magnitude if entry["target"] * STEP < entry["mean"] else magnitude
 
 
+def advance(costs: NDArray[np.float64], subset_costs: NDArray[np.float64]) -> int:
+    """Keep each state's cheaper branch. Returns a bit for each, set where it is the second."""
+    first, second = (costs[BRANCHES >> 1] + subset_costs[BRANCHES & 3]).T
+    costs[:] = np.minimum(first, second)
+    return int((second < first) @ (1 << np.arange(STATES)))
+
+
 def _nearest(entry: Any, tables: Tables, subset: int) -> tuple[float, int]:
     """The cost and the size of the best code in a subset, which is 2 * quantizer + parity."""
-    quantizer, parity, shift = subset >> 1, subset & 1, np.int64(entry["shift"])
-    row, distance = entry["law"] * QUANTIZERS + quantizer, abs(entry["target"] - entry["mean"] / STEP)
+    quantizer, parity, shift = subset >> 1, subset & 1, entry["shift"]
+    row, distance = (
+        entry["law"] * QUANTIZERS + quantizer,
+        abs(entry["target"] - entry["mean"] / STEP),
+    )
     below = int((distance + quantizer) / 2)
     magnitude = below + ((below ^ parity) & 1)
     point = max(2 * magnitude - quantizer, 0) + _centroid(entry, tables, row, magnitude) / STEP
@@ -130,4 +135,4 @@ def _nearest(entry: Any, tables: Tables, subset: int) -> tuple[float, int]:
     return min(cost, zero_cost), magnitude * (cost < zero_cost)
 
 
-COMPILED = _code, _symbol, _centroid, _search, _nearest  # what `code_pass` calls
+COMPILED = _code, _symbol, _centroid, _search, _nearest  # what `code_pass` calls, but `advance`

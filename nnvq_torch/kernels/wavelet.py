@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from nnvq_torch.kernels.forms import try_form
+from nnvq_torch.kernels.forms import run_on_arrays
 
 Floats = NDArray[np.float64]
 
@@ -15,9 +15,8 @@ _GAIN = 1.149604398860241
 def wavelet(rows: Floats, is_inverse: bool) -> Floats:
     """Each row of values to its bands, the coarsest first; or back. It may work in place."""
     rows = np.ascontiguousarray(rows)
-    arguments = rows, (rows.shape[1] - 1).bit_length(), is_inverse, np.empty(rows.shape[1])
-    if try_form("numba", "wavelet", "transform_rows", *arguments) is NotImplemented:
-        transform_rows(*arguments)
+    levels = (rows.shape[1] - 1).bit_length()
+    run_on_arrays(transform_rows, rows, levels, is_inverse, np.empty(rows.shape[1]))
     return rows
 
 

@@ -3,14 +3,16 @@
 import numpy as np
 
 from nnvq_torch._utils.integers import ceil_div
-from nnvq_torch.signal.transforms import Floats
+from nnvq_torch.signal.transforms import Floats, analyze, frames_for
 
 # These were fitted to what the trellis does on the training signals, to 0.4 dB and 8% of the bits.
 DEAD_ZONE = 1.3  # steps, under which a value costs no bits
 NOISE = 0.25  # squared steps, on a value that is coded
 _DROPPED, _DROPPED_NOISE = 0.89, 1.64  # a value under so many steps adds so many times its square
 _BITS_OF_A_CODE, _BITS_OF_A_PLACE = 2.6, 0.13  # beside log2 of its size; and for log2 of its rarity
-_SAMPLE_VALUES, _MIN_SAMPLE = 1 << 15, 512
+_SAMPLE_VALUES, _MIN_SAMPLE = 3 << 13, 512
+_TRIAL_VALUES, _TRIAL_LENGTH, _MAX_TRIALS = 1 << 15, 1 << 12, 256
+_COSINE_HANDICAP = 1.03  # `cost` does not see that a wavelet's values tell more of each other
 
 
 def cost(bands: Floats) -> Floats:
@@ -19,11 +21,29 @@ def cost(bands: Floats) -> Floats:
     return 0.5 * np.log2(1 + 0.5 * squares).sum(-1, dtype=np.float64)
 
 
-def sample(bands: Floats, parts: int = 1) -> Floats:
-    """Evenly spaced columns of `[channels, n]`, which is one of so many parts."""
-    wanted = ceil_div(max(_MIN_SAMPLE, _SAMPLE_VALUES // len(bands)), parts)
-    stride = ceil_div(bands.shape[1], wanted)
-    return bands[:, stride // 2 :: stride]
+def sample(*segments: Floats) -> Floats:
+    """Evenly spaced columns of some `[channels, n]`, side by side."""
+    wanted = max(_MIN_SAMPLE, _SAMPLE_VALUES // len(segments[0]))
+    stride = ceil_div(segments[0].shape[1], ceil_div(wanted, len(segments)))
+    return np.hstack([part[:, stride // 2 :: stride] for part in segments])
+
+
+def best_frame(x: Floats, steps: Floats) -> int:
+    """The transform that costs least on a few stretches of the signal."""
+    length = min(x.shape[1], _TRIAL_LENGTH)
+    count = min(_TRIAL_VALUES // length, _MAX_TRIALS)
+    channels = np.arange(count) * len(x) // count
+    # The golden ratio spreads the stretches evenly, whatever the number of channels.
+    starts = (np.arange(count) * 0.618 % 1 * (x.shape[1] - length)).astype(np.int64)
+    places = np.unique([channels, starts], axis=1).T
+    rows = np.stack(
+        [x[channel, start : start + length] / steps[channel] for channel, start in places]
+    )
+    rows -= rows.mean(1, keepdims=True)
+    frames = frames_for(x.shape[1])
+    costs = np.array([cost(analyze(rows.copy(), frame)).sum() for frame in frames])
+    costs[1:] *= _COSINE_HANDICAP
+    return frames[costs.argmin()]
 
 
 def step_for_noise(bands: Floats, noise: Floats) -> Floats:

@@ -83,4 +83,6 @@ def helpful_grids(x: Floats, largest: float, tolerances: Floats) -> tuple[Lattic
     reach = np.where(is_exact, largest, largest * (1 - 1e-9) - 4 * strays)
     wider = (np.floor(reach / units) + 0.5) * units
     helps = x.shape[1] * (np.log2(wider) - np.log2(tolerances)) > STORED_BITS
-    return Lattices(*(np.where(helps, part, 0) for part in grids)), np.where(helps, wider, tolerances)
+    return Lattices(*(np.where(helps, part, 0) for part in grids)), np.where(
+        helps, wider, tolerances
+    )

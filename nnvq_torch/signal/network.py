@@ -1,6 +1,7 @@
 """The network that predicts each value, and the tables that turn its outputs into probabilities."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,7 +46,7 @@ class Predictor(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
         sizes = FEATURES, *HIDDEN, 3
-        self.layers = nn.ModuleList(map(nn.Linear, sizes[:-1], sizes[1:]))
+        self.layers: Any = nn.ModuleList(map(nn.Linear, sizes[:-1], sizes[1:]))
         self.channel_bias = nn.Parameter(torch.zeros(channels, HIDDEN[0]))
 
     def forward(self, features: Tensor, channels: Tensor) -> Tensor:
@@ -68,7 +69,9 @@ class Predictor(nn.Module):
         for layer in self.layers:
             parts.append(rounded(layer.weight.T, WEIGHT_BITS, MAX_WEIGHT).short().contiguous())
             parts.append(rounded(layer.bias, WEIGHT_BITS + ACTIVATION_BITS, _MAX_BIAS).int())
-        parts[1] = parts[1] + rounded(self.channel_bias, WEIGHT_BITS + ACTIVATION_BITS, _MAX_BIAS).int()
+        parts[1] = (
+            parts[1] + rounded(self.channel_bias, WEIGHT_BITS + ACTIVATION_BITS, _MAX_BIAS).int()
+        )
         return Network(*(part.numpy() for part in parts))
 
 

@@ -7,7 +7,7 @@ import torch
 
 from nnvq_torch.data.gaps import bridged
 from nnvq_torch.signal import estimates
-from nnvq_torch.signal.bands import LEAST_EXPONENT, Bands, best_frame
+from nnvq_torch.signal.bands import LEAST_EXPONENT, Bands, Spectrum
 from nnvq_torch.signal.block import Channels, Layers
 from nnvq_torch.signal.engine import Coded, Engine
 from nnvq_torch.signal.goals import ErrorGoal, Goal, NoiseGoal, SizeGoal
@@ -18,7 +18,8 @@ from nnvq_torch.signal.stepped import try_stepping
 from nnvq_torch.signal.transforms import MIN_SEGMENT, Floats
 
 _REACH = 2.0**28  # steps from a channel's centre; what lies farther is left to later layers
-_BITS_TO_SPLIT = 2000  # a channel; two segments then cost under 1%, and take half the time
+_SQUARABLE = 2.0**-400  # float64 holds the square of its inverse, times `_REACH`
+_BITS_TO_SPLIT = 1500  # a channel; two segments then cost about 1%, and take half the time
 _BITS_A_COST = 1.8  # what a fall in `estimates.cost` turns out to save
 # Under this share of their bits, the channels gain so much from each other that they stay together.
 _COUPLED = 0.85
@@ -34,11 +35,8 @@ class Plan:
         self._signal, self._goal, self._engine = signal, goal, engine
         columns = torch.from_numpy(signal).T[None]
         self._x = x = np.ascontiguousarray(bridged(columns, columns.new_zeros(len(signal)))[0].T)
-        self._plain = Bands(x)
-        # Finer steps could not reach the usual values, or would be lost in float64's rounding.
-        centres = self._plain.centres
-        usual = np.quantile(np.abs(estimates.sample(x) - centres[:, None]), 0.99, 1)
-        self._least_steps = usual / _REACH + np.abs(centres) * 2.0**-52 + 2.0**LEAST_EXPONENT
+        self._plain = Spectrum(x)
+        self._least_steps = _least_steps(x, self._plain.centres, goal)
         self._is_silent = ~x.any(1)
         self._start(np.zeros(len(x), bool))
         if not isinstance(goal, ErrorGoal):
@@ -58,25 +56,30 @@ class Plan:
         """With these steps, one for each channel."""
         smooth, steps = self._is_smooth, np.maximum(steps, self._least_steps)
         lattices = self._stepping.lattices(self._x, steps, self._goal)
-        stepped = None if smooth.all() else encode_rounded(self._x[~smooth], lattices.of(~smooth), True)
+        stepped = (
+            None if smooth.all() else encode_rounded(self._x[~smooth], lattices.of(~smooth), True)
+        )
         if not smooth.any():
             return Layers(~smooth, stepped)
-        layers = Layers(~smooth, None, self._pulses, self._bands.encode(steps[smooth], self._engine))
+        layers = Layers(~smooth, None, self._pulses, self._bands.encode(steps[smooth]))
         if isinstance(self._goal, ErrorGoal):
             left = np.nan_to_num(self._signal[smooth] - layers.output())
-            rest = encode_rounded(left, Lattices(np.zeros(len(left)), lattices.spacings[smooth]), False)
+            rest = encode_rounded(
+                left, Lattices(np.zeros(len(left)), lattices.spacings[smooth]), False
+            )
             layers = layers._replace(rest=rest, grids=self._stepping.grids.of(smooth))
         return layers._replace(stepped=stepped)
 
     def _choose_layers(self) -> None:
         """What pulses and rotation save shows only once they are chosen, so that comes first."""
         stepped, smooth = self._stepping.stepped_bits, self._stepping.smooth_bits
-        steps, before = self.steps, self._plain.bits(self.steps)
+        steps, before = self.steps, self._bits(self._sample / self.steps[:, None])
         self._choose_transform(np.ones(len(steps), bool))
-        after = self._bands.bits(steps).sum() + (len(self._pulses.fields.bits) if self._pulses else 0)
-        smooth = smooth * (share := min(1, (after + 1) / (before.sum() + 1)))
+        after = self._bits(self._rotated_sample() / steps[:, None])
+        after += len(self._pulses.fields.bits) if self._pulses else 0
+        smooth = smooth * (share := min(1, (after + 1) / (before + 1)))
         is_smooth = smooth <= stepped
-        if share < _COUPLED and self._bands.rotation is not None:
+        if share < _COUPLED and self._bands.rotation.matrix is not None:
             is_smooth[:] = smooth.sum() <= stepped.sum()
         if not is_smooth.all():
             self._start(is_smooth)
@@ -85,7 +88,7 @@ class Plan:
 
     def _start(self, is_smooth: Channels) -> None:
         """Forget any transform that was chosen."""
-        self._is_smooth, self._bands, self._sample = is_smooth, self._plain, self._plain.sample()
+        self._is_smooth, self._sample = is_smooth, estimates.sample(*self._plain.segments)
         self._pulses: Coded | None = None
         self.steps = self._guess(self._goal)
 
@@ -94,23 +97,34 @@ class Plan:
         self._is_smooth, steps = smooth, self.steps[smooth]
         centres, reach = self._plain.centres[smooth, None], _REACH * steps[:, None]
         x = self._x[smooth].clip(centres - reach, centres + reach)
-        bands = self._plain if np.array_equal(x, self._x) else Bands(x)
+        spectrum = self._plain if np.array_equal(x, self._x) else Spectrum(x)
         if pulses := encode_pulses(x, steps, self._engine):
-            rest = Bands(left := x - pulses.output())
-            if _BITS_A_COST * (bands.cost(steps) - rest.cost(steps)) > len(pulses.fields.bits):
-                self._pulses, x, bands = pulses, left, rest
-                steps = self._guess_again(bands.sample())
-        frame, bits = best_frame(x, steps), bands.bits(steps).sum()
+            rest = Spectrum(left := x - pulses.output())
+            if _BITS_A_COST * (spectrum.cost(steps) - rest.cost(steps)) > len(pulses.fields.bits):
+                self._pulses, x, spectrum = pulses, left, rest
+                steps = self._guess_again(estimates.sample(*spectrum.segments))
+        frame, bits = (
+            estimates.best_frame(x, steps),
+            self._bits(self._sample[smooth] / steps[:, None]),
+        )
         splits = bits > _BITS_TO_SPLIT * len(x) and x.shape[1] >= 2 * MIN_SEGMENT
-        if frame or (splits and len(bands.segments) == 1):
-            bands = Bands(x, frame, 1 + splits)
+        if frame or (splits and len(spectrum.segments) == 1):
+            spectrum = Spectrum(x, frame, 1 + splits)
         if frame:
-            steps = self._guess_again(bands.sample())
-        self._bands = bands = bands.with_rotation(steps, self._engine)
+            steps = self._guess_again(estimates.sample(*spectrum.segments))
+        self._bands = Bands(spectrum, steps, self._engine, rotates=True)
         # A rotation mixes the channels' noise, so it says little of what each one will have.
         is_by_channel = isinstance(self._goal, NoiseGoal) and len(self._goal.allowed) > 1
-        if bands.rotation is not None and not is_by_channel:
-            self._guess_again(bands.in_steps(bands.sample(), steps) * steps[:, None])
+        if self._bands.rotation.matrix is not None and not is_by_channel:
+            self._guess_again(self._rotated_sample())
+
+    def _rotated_sample(self) -> Floats:
+        """Of the bands as they are coded, but in the signal's units."""
+        return estimates.sample(*self._bands.segments) * self._bands.scales[:, None]
+
+    def _bits(self, sample: Floats) -> float:
+        """An estimate for the whole signal, from a sample of its bands in steps."""
+        return estimates.bits_of_bands(sample).sum() * self._x.shape[1] / sample.shape[1]
 
     def _guess(self, goal: Goal) -> Floats:
         steps = np.maximum(goal.steps(self._sample, self._x.shape[1]), self._least_steps)
@@ -123,3 +137,12 @@ class Plan:
         self._sample[self._is_smooth] = sample[:, places]
         self.steps = self._guess(self._goal)
         return self.steps[self._is_smooth]
+
+
+def _least_steps(x: Floats, centres: Floats, goal: Goal) -> Floats:
+    """Finer ones could not reach a channel's values, or would be lost in float64's rounding."""
+    reach = np.maximum(x.max(1) - centres, centres - x.min(1))
+    if isinstance(goal, ErrorGoal):  # which has patches for a few far values
+        usual = np.quantile(np.abs(estimates.sample(x) - centres[:, None]), 0.99, 1)
+        reach = usual + reach * _SQUARABLE
+    return reach / _REACH + np.abs(centres) * np.finfo(np.float64).eps + 2.0**LEAST_EXPONENT

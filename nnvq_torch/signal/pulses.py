@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from nnvq_torch.entropy.bits import Ints
 from nnvq_torch.entropy.fields import FieldReader, FieldWriter
 from nnvq_torch.errors import DamagedError
-from nnvq_torch.signal.bands import Bands, decode_bands
+from nnvq_torch.signal.bands import Bands, Spectrum, decode_bands
 from nnvq_torch.signal.engine import Coded, Engine
 from nnvq_torch.signal.transforms import Floats, product
 
@@ -46,19 +46,18 @@ def encode_pulses(x: Floats, steps: Floats, engine: Engine) -> Coded | None:
         return None
     shapes = product(axes, windows.reshape(len(starts), -1)).reshape(-1, *windows.shape[1:])
     shapes = (shapes * steps[:, None]).reshape(-1, length)
-    bands, shape_steps = Bands(shapes), _COARSER * np.tile(steps, len(axes))
-    if len(x) > 2:
-        bands = bands.with_rotation(shape_steps, engine)
-    coded_shapes = bands.encode(shape_steps, engine)
+    coded_shapes = _encode(shapes, _COARSER * np.tile(steps, len(axes)), engine, len(x) > 2)
     shapes = coded_shapes.output().reshape(len(axes), len(x), length)
     in_steps = shapes / steps[:, None]
     basis = _emphasized(in_steps)
     inverse = np.linalg.pinv(product(basis, basis.T), rcond=1e-8)
     gains = product(inverse, product(basis, emphasized.T))
     sizes = np.sqrt(np.square(in_steps).sum((1, 2))).clip(1)
-    coded_gains = Bands(gains).encode(_COARSER / sizes, engine)
+    coded_gains = _encode(gains, _COARSER / sizes, engine, False)
     fields = FieldWriter().number(len(starts)).number(len(axes)).number(length)
-    fields.integers(np.diff(starts, prepend=0)).extend(coded_shapes.fields).extend(coded_gains.fields)
+    fields.integers(np.diff(starts, prepend=0)).extend(coded_shapes.fields).extend(
+        coded_gains.fields
+    )
     train = _rendered(starts, shapes, coded_gains.output(), x.shape[1])
     return Coded(fields, lambda: train)
 
@@ -74,6 +73,11 @@ def decode_pulses(fields: FieldReader, shape: tuple[int, int], engine: Engine) -
         raise DamagedError("an event lies past its end")
     shapes = decode_bands(fields, (count * channels, length), engine).reshape(count, channels, -1)
     return _rendered(starts, shapes, decode_bands(fields, (count, events), engine), rows)
+
+
+def _encode(x: Floats, steps: Floats, engine: Engine, rotates: bool) -> Coded:
+    bands = Bands(Spectrum(x), steps, engine, rotates)
+    return bands.encode(bands.scales)
 
 
 def _rendered(starts: Ints, shapes: Floats, gains: Floats, rows: int) -> Floats:
@@ -165,12 +169,16 @@ def _emphasized(windows: Floats) -> Floats:
 
 
 def _principal_axes(events: Floats) -> Floats:
-    """`[shapes, events]`: the first left singular vectors, for those that stand out of the noise."""
+    """`[shapes, events]`: the left singular vectors that stand out of the noise."""
     count = min(_MAX_SHAPES + _SPARE_COMPONENTS, len(events) // 2, events.shape[1])
     basis = np.random.default_rng(0).standard_normal((len(events), count))
     for _ in range(_POWER_STEPS):
-        basis = torch.linalg.qr(torch.from_numpy(product(events, product(events.T, basis)))).Q.numpy()
+        basis = torch.linalg.qr(
+            torch.from_numpy(product(events, product(events.T, basis)))
+        ).Q.numpy()
     projected = product(basis.T, events)
-    powers, axes = (part[..., ::-1].copy() for part in np.linalg.eigh(product(projected, projected.T)))
+    powers, axes = (
+        part[..., ::-1].copy() for part in np.linalg.eigh(product(projected, projected.T))
+    )
     stands_out = powers > max(_MIN_GAIN**2 * len(events), _MIN_PROMINENCE**2 * powers[-1])
     return product(basis, axes).T[stands_out][:_MAX_SHAPES]

@@ -22,43 +22,81 @@ _SAMPLE_VALUES, _MIN_SAMPLE = 1 << 15, 768
 _REFINEMENTS = 2
 
 
-class Turns(NamedTuple):
-    """Turn i mixes the channels `first[i]` and `second[i]`, by `angles[i]` parts of `_ANGLES`."""
+class Rotation(NamedTuple):
+    """The model's own rotation or not, and then some turns."""
 
-    first: Ints
-    second: Ints
-    angles: Ints
-
-    def matrix(self, channels: int) -> Floats:
-        """All of them in order, to multiply `[channels, n]` from the left."""
-        matrix = np.eye(channels)
-        for first, second, angle in zip(*(part.tolist() for part in self), strict=True):
-            matrix[first], matrix[second] = _turned(matrix[first], matrix[second], _radians(angle))
-        return matrix
-
-    def write(self, fields: FieldWriter, channels: int) -> None:
-        """Append them."""
-        fields.number(len(self.angles)).below(self.first * channels + self.second, channels**2)
-        fields.below(self.angles, _ANGLES)
+    uses_models: bool
+    turns: Ints  # [3, turns]: the two channels that each mixes, and its angle
+    matrix: Floats | None  # all of that, to multiply `[channels, n]` from the left
 
     @classmethod
-    def read(cls, fields: FieldReader, channels: int) -> Self:
+    def none(cls) -> Self:
+        """That which changes nothing."""
+        return cls(False, np.zeros((3, 0), np.int64), None)
+
+    @classmethod
+    def of(cls, uses_models: bool, turns: Ints, channels: int, models: Floats) -> Self:
+        """With its matrix."""
+        if not uses_models and not turns.size:
+            return cls.none()
+        matrix = models.copy() if uses_models else np.eye(channels)
+        for first, second, angle in turns.T.tolist():
+            matrix[first], matrix[second] = _turned(matrix[first], matrix[second], _radians(angle))
+        return cls(uses_models, turns, matrix)
+
+    @classmethod
+    def find(cls, segments: list[Floats], models: Floats) -> Self:
+        """For bands in steps: the model's rotation if that helps, and then any turns that pay."""
+        channels = len(segments[0])
+        if not 1 < channels <= MAX_CHANNELS:
+            return cls.none()
+        sample, weight = significant(segments)
+        turned = product(models, sample) if len(models) == channels else sample
+        uses_models = bool(cost(turned).sum() < cost(sample).sum())
+        turns = _find_turns(turned if uses_models else sample, weight)
+        return cls.of(uses_models, turns, channels, models)
+
+    def applied(self, bands: Floats) -> Floats:
+        """To `[channels, n]`."""
+        return bands if self.matrix is None else product(self.matrix, bands)
+
+    def undone(self, bands: Floats) -> Floats:
+        """Undo `applied`."""
+        return bands if self.matrix is None else product(self.matrix.T, bands)
+
+    def shared(self, weights: Floats) -> Floats:
+        """The weight of each rotated channel's error, given those of the channels' errors."""
+        return weights if self.matrix is None else (np.square(self.matrix) * weights).sum(1)
+
+    def write(self, fields: FieldWriter, channels: int) -> None:
+        """Append it."""
+        first, second, angles = self.turns
+        fields.number(self.uses_models).number(len(angles))
+        fields.below(first * channels + second, channels**2).below(angles, _ANGLES)
+
+    @classmethod
+    def read(cls, fields: FieldReader, channels: int, models: Floats) -> Self:
         """Undo `write`."""
+        uses_models = bool(fields.number("choice of rotation", 0, len(models) == channels))
         most = _MOST_ROUNDS * (channels // 2) if channels <= MAX_CHANNELS else 0
         count = fields.number("number of turns", 0, most)
-        first, second = np.divmod(fields.below("pair of channels", count, channels**2), channels)
-        return cls(first, second, fields.below("angle", count, _ANGLES))
+        pairs = np.divmod(fields.below("pair of channels", count, channels**2), channels)
+        turns = np.stack([*pairs, fields.below("angle", count, _ANGLES)])
+        return cls.of(uses_models, turns, channels, models)
 
 
-def significant(bands: Floats) -> tuple[Floats, float]:
-    """Some of the columns of `[channels, n]` that cost bits, and how many each stands for."""
-    columns = np.flatnonzero(np.abs(bands).max(0) > DEAD_ZONE / 2)
-    stride = max(1, ceil_div(len(columns), max(_MIN_SAMPLE, _SAMPLE_VALUES // len(bands))))
-    return bands[:, columns[stride // 2 :: stride]], stride
+def significant(segments: list[Floats]) -> tuple[Floats, float]:
+    """Some of the columns of bands in steps that cost bits, and how many each stands for."""
+    columns = [np.flatnonzero(np.abs(part).max(0) > DEAD_ZONE / 2) for part in segments]
+    wanted = max(_MIN_SAMPLE, _SAMPLE_VALUES // len(segments[0]))
+    stride = max(1, ceil_div(sum(map(len, columns)), wanted))
+    parts = [
+        part[:, some[stride // 2 :: stride]] for part, some in zip(segments, columns, strict=True)
+    ]
+    return np.hstack(parts), stride
 
 
-def find_turns(sample: Floats, weight: float) -> Turns:
-    """Those that pay for themselves, on a result of `significant`."""
+def _find_turns(sample: Floats, weight: float) -> Ints:
     channels, x = len(sample), sample.astype(np.float32)
     # On a sample, some turns would seem to pay by chance.
     price = math.log2(channels**2 * _ANGLES) + weight - 1
@@ -78,7 +116,7 @@ def find_turns(sample: Floats, weight: float) -> Turns:
         found.append(np.stack([first, second, angles])[:, pays])
         if not any(part.size for part in found[-3:]):
             break
-    return Turns(*np.concatenate(found, 1))
+    return np.hstack(found)
 
 
 def _likeliest_pairs(x: Floats, failed: Floats) -> Ints:
@@ -87,9 +125,9 @@ def _likeliest_pairs(x: Floats, failed: Floats) -> Ints:
     products = product(limited, limited.T)
     powers = products.diagonal() + 1e-9
     promise = np.where(failed, 0, products**2 / np.maximum.outer(powers, powers))
-    count = min(4 * len(x), np.count_nonzero(promise))
+    count = min(4 * len(x), int(np.count_nonzero(promise)))
     best = np.argpartition(-promise, count, None)[:count]
-    pairs, used = [], set()
+    pairs, used = [], set[int]()
     for place in best[np.argsort(-promise.ravel()[best])].tolist():
         pair = divmod(place, len(x))
         if used.isdisjoint(pair):

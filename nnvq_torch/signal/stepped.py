@@ -12,6 +12,7 @@ from nnvq_torch.signal.lattices import Lattices
 from nnvq_torch.signal.transforms import Floats
 
 _TRIAL_VALUES, _MIN_TRIAL_ROWS, _PIECES = 1 << 14, 1 << 9, 4
+_LEAST_WIDTH = 2.0**-8  # in steps; the lattice then reaches as far as the transform
 # A trial takes time, so a channel gets one only if so many of its values repeat the one before, or
 # its grid is at least this share of the spacing, or its values take so many bits each.
 _FLAT_SHARE, _COARSE_GRID, _DENSE_BITS = 0.12, 0.5, 1.0
@@ -42,7 +43,9 @@ def try_stepping(x: Floats, grids: Lattices, steps: Floats, goal: Goal) -> Stepp
     bits, noise = estimates.bits_of_bands(bands), estimates.noise_of_bands(bands)
     if is_bounded:
         bits += trial.shape[1] * _bits_of_rest(noise * FINE_STEP**2)
-    found = Stepping(grids, np.sqrt(12 * noise).clip(1e-3), np.full(len(x), np.inf), scale * bits)
+    found = Stepping(
+        grids, np.sqrt(12 * noise).clip(_LEAST_WIDTH), np.full(len(x), np.inf), scale * bits
+    )
     own = found.lattices(x, steps, goal)
     is_worth = (np.diff(trial) == 0).sum(1) > _FLAT_SHARE * trial.shape[1]
     is_worth |= grids.spacings >= _COARSE_GRID * own.spacings

@@ -12,11 +12,11 @@ from nnvq_torch.data.scaling import float64_like
 from nnvq_torch.data.sequences import Sequences
 from nnvq_torch.errors import InputError
 from nnvq_torch.kernels.subbands import Record
-from nnvq_torch.signal import rotations
-from nnvq_torch.signal.bands import Bands
-from nnvq_torch.signal.plan import Plan
+from nnvq_torch.signal import estimates, rotations
+from nnvq_torch.signal.bands import Spectrum
 from nnvq_torch.signal.goals import NoiseGoal
 from nnvq_torch.signal.network import bits_of
+from nnvq_torch.signal.plan import Plan
 from nnvq_torch.signal.transforms import Floats
 from nnvq_torch.training.context import FitContext
 from nnvq_torch.training.loop import Outcome, Phase, Trainer
@@ -60,14 +60,18 @@ def fit_rotation(pieces: list[Floats]) -> Floats:
     """The principal axes of the channels' bands, with each column of them counting about alike."""
     products = np.zeros((len(pieces[0]),) * 2)
     for piece in pieces:
-        bands = Bands(piece)
-        step = _noise_goal(piece, (_LEAST_SNR + _MOST_SNR) / 2).steps(bands.sample(), piece.shape[1])
-        sample, weight = rotations.significant(np.hstack(bands.segments) / (step[0] or 1))
+        segments = Spectrum(piece).segments
+        step = _noise_goal(piece, (_LEAST_SNR + _MOST_SNR) / 2).steps(
+            estimates.sample(*segments), piece.shape[1]
+        )
+        sample, weight = rotations.significant([part / (step[0] or 1) for part in segments])
         products += weight * (sample / (1 + np.square(sample).mean(0))) @ sample.T
     return np.linalg.eigh(products).eigenvectors.T[::-1].copy()
 
 
-def train(model: "SignalCodec", pieces: list[Floats], settings: FitSettings, context: FitContext) -> None:
+def train(
+    model: "SignalCodec", pieces: list[Floats], settings: FitSettings, context: FitContext
+) -> None:
     """The network first, and then its tables."""
     steps, rng = settings.steps or _STEPS, np.random.default_rng(context.seed)
     order = rng.permutation(len(pieces))

@@ -4,6 +4,8 @@ A `frame` of 0 is the CDF 9/7 wavelet, to its full depth. Any other is the MDCT 
 many values and a sine window, which suits tones.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -14,7 +16,7 @@ from nnvq_torch.entropy.fields import FieldReader
 from nnvq_torch.kernels.subbands import MAX_SEGMENT
 from nnvq_torch.kernels.wavelet import wavelet
 
-Floats = NDArray[np.float64]
+Floats = NDArray[Any]  # float64, but where a rough estimate is quicker in float32
 
 FRAMES = (0, 16, 64, 256, 1024)
 MIN_SEGMENT = 256  # unless it is the only one
@@ -36,6 +38,11 @@ def read_segment_count(fields: FieldReader, length: int) -> int:
     """A stored number of segments."""
     least = least_segments(length)
     return fields.number("number of segments", least, max(least, length // MIN_SEGMENT))
+
+
+def frames_for(length: int) -> tuple[int, ...]:
+    """Those of `FRAMES` that a signal of this length may use."""
+    return tuple(frame for frame in FRAMES if 4 * frame <= length)
 
 
 def product(a: Floats, b: Floats) -> Floats:

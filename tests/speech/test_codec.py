@@ -10,10 +10,9 @@ import torch
 from hypothesis import given, settings
 from scipy.signal import resample_poly
 
-from nnvq_torch import InputError, SpeechCodec, compress, decompress, load, snr_db
+from nnvq_torch import InputError, SpeechCodec, compress, decompress, load, shipped, snr_db
 from nnvq_torch.cli import main
 from nnvq_torch.model_file import fingerprint
-from nnvq_torch import shipped
 from nnvq_torch.speech.level import normalize
 from nnvq_torch.speech.quality import quality
 from tests.compression.test_damage import EDITS, edited, opened, sealed

@@ -44,8 +44,9 @@ class SignalCoder:
     _budget: Budget | None
 
     def __init__(self, model: SignalCodec | None, target: Target | None) -> None:
-        is_own = model is not None and model.is_fitted
-        self._engine, self.fingerprint = _prepared(model) if is_own else _shipped()
+        self._engine, self.fingerprint = (
+            _prepared(model) if model and model.is_fitted else _shipped()
+        )
         model = model or _shipped_model()
         self.target, self.device = target or Target(DEFAULT_SNR), model.template.device
         self.columns = model.channels if model.channels > 1 else None
@@ -95,7 +96,9 @@ class SignalCoder:
         sequences, length, columns = shape
         form = cursor.number("form of samples", 0, len(_FORMS) if columns == 1 else 0)
         size = (sequences, length) if form else (columns, sequences * length)
-        x = to_samples(decode_block(cursor.take(len(cursor)), size, self._engine), _SAMPLE_BITS[form])
+        x = to_samples(
+            decode_block(cursor.take(len(cursor)), size, self._engine), _SAMPLE_BITS[form]
+        )
         return torch.from_numpy(x if form else x.T).reshape(shape)[:, rows]
 
 

@@ -41,9 +41,7 @@ class SpeechCoder:
 
     def check(self, description: Description) -> None:
         if description.kind == Kind.TABLE or description.width != 1 or description.sequences != 1:
-            raise InputError(
-                "it is not audio, so leave out the speech model"
-            )
+            raise InputError("it is not audio, so leave out the speech model")
 
     def block_rows(self, sequences: int, columns: int, width: int) -> int:
         return SEGMENTS_AT_ONCE * SEGMENT_FRAMES * FRAME

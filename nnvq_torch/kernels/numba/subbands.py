@@ -9,10 +9,10 @@ from numba.cpython.unsafe.numbers import leading_zeros
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from nnvq_torch.kernels import range_coder, trellis
 from nnvq_torch.kernels.numba import integer_network, lanes
-from nnvq_torch.kernels.numba.compiling import Ints, allow_calls, inlined, inner_kernel, kernel
+from nnvq_torch.kernels.numba.compiling import Ints, inlined, inner_kernel, kernel
 from nnvq_torch.kernels.numba.lanes import LANES
+from nnvq_torch.kernels.numba.trellis import code_pass
 from nnvq_torch.kernels.range_coder import Stream
 from nnvq_torch.kernels.subbands import (
     ACTIVATION_BITS,
@@ -48,9 +48,6 @@ _OWN_SPANS, _RADII, _NEIGHBOURS, _NORM_SHARES, _FADES = (
     np.array(values) for values in (OWN_SPANS, RADII, NEIGHBOURS, NORM_SHARES, FADES)
 )
 
-allow_calls(*range_coder.COMPILED, *trellis.COMPILED)
-_code_pass = inner_kernel(trellis.code_pass)
-
 
 def code_bands(
     stream: Stream,
@@ -72,13 +69,19 @@ def code_bands(
         np.zeros((2, longest + 1), np.int64),
         np.zeros((2, *output.shape), np.int32),
         np.zeros((2, FEATURES), np.int64),
-        np.zeros((3, STATES)),
+        np.zeros((2, STATES)),
     )
     _code_bands(stream, targets, output, layout, model, record, work)
 
 
 def _code_bands_loop(
-    stream: Stream, targets: Any, values: Ints, layout: Layout, model: Any, record: Record, work: Any
+    stream: Stream,
+    targets: Any,
+    values: Ints,
+    layout: Layout,
+    model: Any,
+    record: Record,
+    work: Any,
 ) -> None:
     entries, layers, all_planes, rows, all_sizes, small, costs = work
     planes, sums, known, nothing = all_planes[0], all_planes[1], rows[0], rows[1]
@@ -115,7 +118,7 @@ def _code_bands_loop(
                             record.features[done + first + index, feature] = found[feature]
                     integer_network.run(network, channel, len(some), layers)
                     _set_laws(layers[3], some)
-                state = _code_pass(stream, entries[:count], tables, state, costs)
+                state = code_pass(stream, entries[:count], tables, state, costs)
                 for index in range(count):
                     time = offset + 2 * spacing * index
                     row[time], row_sizes[time] = entries[index].value, entries[index].size
@@ -221,7 +224,9 @@ def _store_log_means(
         )
 
         def repeated(value: Any) -> Any:
-            first = builder.insert_element(wide(None), builder.trunc(value, wide.element), value.type(0))
+            first = builder.insert_element(
+                wide(None), builder.trunc(value, wide.element), value.type(0)
+            )
             return builder.shuffle_vector(first, first, wide(None))
 
         data = context.make_array(signature.args[2])(context, builder, args[2]).data
