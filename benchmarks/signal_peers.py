@@ -47,6 +47,12 @@ def zfp(layout: str) -> Coder:
     return code
 
 
+def as_bytes(codes: np.ndarray) -> bytes:
+    """A byte for each, and then in full those that it cannot hold."""
+    small = codes.clip(-127, 127)
+    return small.astype(np.int8).tobytes() + codes[np.abs(small) == 127].astype(np.int32).tobytes()
+
+
 def wavelet(rounding: float) -> Coder:
     """Six levels of CDF 9/7, a dead zone and bzip2. It is not charged for any header."""
 
@@ -57,10 +63,9 @@ def wavelet(rounding: float) -> Coder:
         points = [(k + np.sign(k) * (0.42 - rounding)) * step for k in codes]
         copy = pywt.waverec(points, "bior4.4", "periodization").T[: len(x)] + x.mean(0)
         codes[0] = np.diff(codes[0], prepend=0)
-        flat = np.concatenate([k.ravel() for k in codes]).astype(np.int32)
-        small = flat.clip(-127, 127)
-        escaped = flat[np.abs(small) == 127]
-        return len(bz2.compress(small.astype(np.int8).tobytes() + escaped.tobytes())), copy
+        parts = [as_bytes(k) for k in codes]
+        apart = sum(len(bz2.compress(part)) for part in parts)
+        return min(apart, len(bz2.compress(b"".join(parts)))), copy
 
     return code
 

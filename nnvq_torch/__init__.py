@@ -44,7 +44,7 @@ if TYPE_CHECKING:  # type checkers cannot read `_MODULES`; a test holds the two 
     from nnvq_torch.training.correlation import frame_correlation as frame_correlation
     from nnvq_torch.training.settings import FitSettings as FitSettings
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Each public name loads on first use, so that the command line answers without importing torch.
 _MODULES = {

@@ -24,6 +24,7 @@ from nnvq_torch.compression.quality import Quality
 from nnvq_torch.compression.report import FileReport, Report
 from nnvq_torch.compression.target import Target
 from nnvq_torch.data import audio, formats
+from nnvq_torch.data.dataset import transposing_hint
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.listing import list_files
 from nnvq_torch.data.source import Kind
@@ -199,6 +200,8 @@ def _compress_one(
         header = replace(header, snr_db=fidelity.snr_db if fidelity else None)
         writer.finish(header, written)
     notes = [*source.notes, f"stored {_FEATURES_NOTE}"] if kind == Kind.FEATURES else source.notes
+    if coder.target and kind == Kind.ARRAY and transposing_hint(header.shape):
+        notes = [*notes, "with far more columns than rows: if time is the last axis, transpose it"]
     return _Converted(header, notes, fidelity)
 
 

@@ -12,16 +12,18 @@ from nnvq_torch.signal.transforms import Floats
 
 DEFAULT_SNR = 40.0
 _NOISE_MARGIN = 1e-4  # so that the SNR also holds when it is measured in float32
+_DROWNED = 2  # a column is, if its standard deviation is under so many times the noise's
 _LIMITS = {"snr": MAX_SNR_DB, "max_error": 1e30, "bits": 1 << 24}
 
 
 @dataclass(frozen=True)
 class Target:
-    """Exactly one of the three is set."""
+    """Exactly one of the first three is set."""
 
     snr: float | None = None
     max_error: float | None = None
     bits: float | None = None
+    is_default: bool = False  # the user named none
 
     @classmethod
     def of(cls, snr: float | None, max_error: float | None, bits: float | None) -> Self | None:
@@ -33,7 +35,7 @@ class Target:
         for name, value in given.items():
             if isinstance(value, bool) or not check_float(name, value, 0, _LIMITS[name]):
                 raise InputError(f"{name} must be a number above 0, got {value!r}")
-        return cls(**{name: float(value) for name, value in given.items()}) if given else None
+        return cls(*(value and float(value) for value in (snr, max_error, bits))) if given else None
 
     def check(self, fidelity: Fidelity | None, by_column: bool) -> None:
         """Refuse a decoded result that misses the target."""
@@ -63,8 +65,11 @@ class Budget:
 
     def __init__(self, target: Target, survey: Survey, by_column: bool) -> None:
         variation, present = survey.moments.variation.numpy(), survey.moments.present.numpy()
-        self._target, self._by_column, self._rows = target, by_column, survey.rows
         stds = np.sqrt(variation / present.clip(1))
+        # Unless the user asked for it, a loud column, such as a clock, must not drown the others.
+        noise = np.sqrt(np.square(stds).mean()) / 10 ** (DEFAULT_SNR / 20)
+        by_column |= target.is_default and bool(((stds > 0) & (stds < _DROWNED * noise)).any())
+        self._target, self._by_column, self._rows = target, by_column, survey.rows
         self._scales = np.where(stds > 0, stds, 1) if by_column else np.ones(len(stds))
         if target.snr:
             share = (1 - _NOISE_MARGIN) / 10 ** (target.snr / 10)

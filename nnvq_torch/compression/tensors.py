@@ -69,6 +69,8 @@ def compress(
     array, coder = to_array(x), coder_for(model, beam, Target.of(snr, max_error, bits))
     if isinstance(model, Quantizer) and array.shape[1:] != (model.dim,):
         raise InputError(f"x must be [T, {model.dim}], got shape {array.shape}")
+    if array.ndim == 0:
+        raise InputError("x must have an axis of time, but is a single number")
     framing = replace(coder.framing, columns=None)
     source = ArraySource(lambda: array, "x", framing, finds_outliers=False)
     if coder.target:

@@ -30,6 +30,7 @@ class ArraySource(Source):
     """`[T]` or `[..., T, columns]`. A map is made anew for each block, so its pages are let go."""
 
     version: FileVersion | None = None  # of the file that is mapped
+    _is_exact = False  # whether a value that its blocks cannot hold is refused
 
     def __init__(self, reopen: Reopen, name: str, framing: Framing, finds_outliers: bool) -> None:
         array = reopen()
@@ -54,6 +55,7 @@ class ArraySource(Source):
 
     def widen(self) -> None:
         self.description = replace(self.description, value_bytes=self.dtype.itemsize)
+        self._is_exact = True
 
     def check_unchanged(self) -> None:
         """Call this before reading a map: reading one whose file was cut would crash."""
@@ -82,6 +84,15 @@ class ArraySource(Source):
             kept = kept.astype(description.dtype).ravel()
         coded = raw[..., description.order] if description.order else raw
         values = np.array(coded, self.dtype, order="C")  # a copy, since the file may change
+        if (
+            self._is_exact
+            and coded.dtype.kind in "iu"
+            and (np.abs(values) >= _EXACT_INTEGERS).any()
+        ):
+            raise InputError(
+                "it holds integers past 2**53, which no float can hold: name the other columns in "
+                "data.columns, and these are kept exactly"
+            )
         if (is_gap := find_gaps(values, self.framing)).any():
             gaps = np.asarray(coded[is_gap], description.output_dtype)
             values[is_gap] = np.nan

@@ -60,10 +60,14 @@ class Predictor(nn.Module):
         return x.clamp(-MAX_OUTPUT / (1 << WEIGHT_BITS), MAX_OUTPUT / (1 << WEIGHT_BITS))
 
     def in_integers(self) -> Network:
-        """Scaling by a power of two and rounding are exact, so every machine gets the same."""
+        """From float32, as the fingerprint is. Scaling and rounding it are exact everywhere."""
 
         def rounded(values: Tensor, bits: int, limit: int) -> Tensor:
-            return (values.detach().cpu().double() * (1 << bits)).round().clamp(-limit, limit)
+            return (
+                (values.detach().to("cpu", torch.float32) * (1 << bits))
+                .round()
+                .clamp(-limit, limit)
+            )
 
         parts = []
         for layer in self.layers:

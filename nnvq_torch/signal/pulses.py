@@ -17,6 +17,7 @@ from nnvq_torch.signal.transforms import Floats, product
 
 _MAX_CHANNELS, _MAX_SHAPES = 64, 10
 _MOST_SHAPES, _MOST_OVERLAP = 32, 4  # that a file may have; the second is of all windows together
+_LEAST_DISTANCE = 8  # between events, in the mean
 _MIN_EVENTS, _MIN_PERIOD, _MAX_PERIOD = 8, 24, 4096
 _SCALES = (1, 2, 4, 8, 16)  # over which a slope is measured, in samples
 _GLANCE = 1 << 13  # samples that decide whether to look further
@@ -27,7 +28,7 @@ _BEFORE = 0.35  # a window is a period long, and starts this share of it before 
 _EMPHASIS = 0.93  # shapes are fitted to differences, since drift is cheap to code anyway
 _SPARE_COMPONENTS, _POWER_STEPS = 4, 2
 _MIN_GAIN, _MIN_PROMINENCE = 1.5, 1.5  # of a shape: in steps, and over the components of noise
-_COARSER = 1.5  # the steps are, since the signal's own will grow once the pulses are gone
+_COARSER = 1.5  # the pulses' steps, as the signal's own will grow once they are gone
 
 
 def encode_pulses(x: Floats, steps: Floats, engine: Engine) -> Coded | None:
@@ -44,10 +45,12 @@ def encode_pulses(x: Floats, steps: Floats, engine: Engine) -> Coded | None:
     axes = _principal_axes(emphasized)
     if not len(axes):
         return None
+    # The axes are of unit length, so a step on a shape adds as much noise as one on the signal.
     shapes = product(axes, windows.reshape(len(starts), -1)).reshape(-1, *windows.shape[1:])
     shapes = (shapes * steps[:, None]).reshape(-1, length)
     coded_shapes = _encode(shapes, _COARSER * np.tile(steps, len(axes)), engine, len(x) > 2)
     shapes = coded_shapes.output().reshape(len(axes), len(x), length)
+    # The gains are fitted to the shapes that the decoder will have.
     in_steps = shapes / steps[:, None]
     basis = _emphasized(in_steps)
     inverse = np.linalg.pinv(product(basis, basis.T), rcond=1e-8)
@@ -55,9 +58,8 @@ def encode_pulses(x: Floats, steps: Floats, engine: Engine) -> Coded | None:
     sizes = np.sqrt(np.square(in_steps).sum((1, 2))).clip(1)
     coded_gains = _encode(gains, _COARSER / sizes, engine, False)
     fields = FieldWriter().number(len(starts)).number(len(axes)).number(length)
-    fields.integers(np.diff(starts, prepend=0)).extend(coded_shapes.fields).extend(
-        coded_gains.fields
-    )
+    fields.integers(np.diff(starts, prepend=0))
+    fields.extend(coded_shapes.fields).extend(coded_gains.fields)
     train = _rendered(starts, shapes, coded_gains.output(), x.shape[1])
     return Coded(fields, lambda: train)
 
@@ -65,7 +67,7 @@ def encode_pulses(x: Floats, steps: Floats, engine: Engine) -> Coded | None:
 def decode_pulses(fields: FieldReader, shape: tuple[int, int], engine: Engine) -> Floats:
     """Undo `encode_pulses`, for a signal of this shape."""
     channels, rows = shape
-    events = fields.number("number of events", 1, rows)
+    events = fields.number("number of events", 1, rows // _LEAST_DISTANCE)
     count = fields.number("number of shapes", 1, min(events, _MOST_SHAPES))
     length = fields.number("length of a shape", 1, _MOST_OVERLAP * rows // events)
     starts = fields.integers("distance between events", events, 0, rows).cumsum()
@@ -169,16 +171,13 @@ def _emphasized(windows: Floats) -> Floats:
 
 
 def _principal_axes(events: Floats) -> Floats:
-    """`[shapes, events]`: the left singular vectors that stand out of the noise."""
+    """`[shapes, events]`: the first left singular vectors, if they stand out of the noise."""
     count = min(_MAX_SHAPES + _SPARE_COMPONENTS, len(events) // 2, events.shape[1])
     basis = np.random.default_rng(0).standard_normal((len(events), count))
     for _ in range(_POWER_STEPS):
-        basis = torch.linalg.qr(
-            torch.from_numpy(product(events, product(events.T, basis)))
-        ).Q.numpy()
+        spread = product(events, product(events.T, basis))
+        basis = torch.linalg.qr(torch.from_numpy(spread)).Q.numpy()
     projected = product(basis.T, events)
-    powers, axes = (
-        part[..., ::-1].copy() for part in np.linalg.eigh(product(projected, projected.T))
-    )
-    stands_out = powers > max(_MIN_GAIN**2 * len(events), _MIN_PROMINENCE**2 * powers[-1])
-    return product(basis, axes).T[stands_out][:_MAX_SHAPES]
+    powers, axes = np.linalg.eigh(product(projected, projected.T))  # the least first
+    stands_out = powers > max(_MIN_GAIN**2 * len(events), _MIN_PROMINENCE**2 * powers[0])
+    return product(basis, axes).T[stands_out][::-1][:_MAX_SHAPES].copy()

@@ -61,9 +61,8 @@ def fit_rotation(pieces: list[Floats]) -> Floats:
     products = np.zeros((len(pieces[0]),) * 2)
     for piece in pieces:
         segments = Spectrum(piece).segments
-        step = _noise_goal(piece, (_LEAST_SNR + _MOST_SNR) / 2).steps(
-            estimates.sample(*segments), piece.shape[1]
-        )
+        goal = _noise_goal(piece, (_LEAST_SNR + _MOST_SNR) / 2)
+        step = goal.steps(estimates.sample(*segments), piece.shape[1])
         sample, weight = rotations.significant([part / (step[0] or 1) for part in segments])
         products += weight * (sample / (1 + np.square(sample).mean(0))) @ sample.T
     return np.linalg.eigh(products).eigenvectors.T[::-1].copy()
@@ -77,8 +76,11 @@ def train(
     order = rng.permutation(len(pieces))
     held, rest = np.split(order, [max(1, round(_HELD_OUT_SHARE * len(order)))])
     count = min(_EXAMPLES_A_STEP * steps, _MAX_EXAMPLES)
-    examples = _Examples(model, _code(model, [pieces[i] for i in rest], count, rng))
-    held_out = _Examples(model, _code(model, [pieces[i] for i in held], count // 10, rng))
+    record = _code(model, [pieces[i] for i in rest], count, rng)
+    if record is None:
+        raise InputError("the training data is constant or only steps, so there is nothing to fit")
+    held_record = _code(model, [pieces[i] for i in held], count // 10, rng)
+    examples, held_out = _Examples(model, record), _Examples(model, held_record or record)
     size = settings.batch_size or _BATCH_SIZE
     sampler = _Sampler(len(examples.targets), size, context.seed, model.template.device)
 
@@ -95,7 +97,8 @@ def train(
     phase = Phase(steps, weights, [], objective, 0, validate, score_name="validation_bits_saved")
     Trainer(model, [phase], sampler, settings.learning_rate or _LEARNING_RATE, 0, context).run()
     for _ in range(_RECOUNTS):
-        model.tables.count(_code(model, pieces, count, rng, 4 * _EXAMPLES_A_PIECE).entries)
+        if record := _code(model, pieces, count, rng, 4 * _EXAMPLES_A_PIECE):
+            model.tables.count(record.entries)
 
 
 def _noise_goal(x: Floats, snr: float) -> NoiseGoal:
@@ -108,8 +111,8 @@ def _code(
     count: int,
     rng: np.random.Generator,
     most: int = _EXAMPLES_A_PIECE,
-) -> Record:
-    """About `count` coded values. Each piece gives at most `most`, so that low rates count too."""
+) -> Record | None:
+    """About `count` coded values, if any. A piece gives at most `most`, so low rates count too."""
     engine, found, total = model.engine(), [], 0
     most = min(most, max(count // 16, 256))
     for _ in range(4 * count // most + 4):
@@ -126,9 +129,7 @@ def _code(
         found.append(Record(features[chosen], entries[chosen]))
         if (total := total + len(chosen)) >= count:
             break
-    if not total:
-        raise InputError("the training data is constant or only steps, so there is nothing to fit")
-    return Record(*(np.concatenate(parts) for parts in zip(*found, strict=True)))
+    return Record(*map(np.concatenate, zip(*found, strict=True))) if total else None
 
 
 class _Examples:

@@ -20,6 +20,7 @@ Floats = NDArray[Any]  # float64, but where a rough estimate is quicker in float
 
 FRAMES = (0, 16, 64, 256, 1024)
 MIN_SEGMENT = 256  # unless it is the only one
+_MOST_SEGMENTS = 64  # that a block may have, unless its length needs more
 
 
 def least_segments(length: int) -> int:
@@ -37,7 +38,8 @@ def to_segments(x: Floats, count: int) -> list[Floats]:
 def read_segment_count(fields: FieldReader, length: int) -> int:
     """A stored number of segments."""
     least = least_segments(length)
-    return fields.number("number of segments", least, max(least, length // MIN_SEGMENT))
+    most = max(least, min(length // MIN_SEGMENT, _MOST_SEGMENTS))
+    return fields.number("number of segments", least, most)
 
 
 def frames_for(length: int) -> tuple[int, ...]:

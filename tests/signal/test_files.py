@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 import soundfile
 
-from nnvq_torch import compress_file, decompress_file, snr_db
+from nnvq_torch import InputError, compress_file, decompress_file, snr_db
 from nnvq_torch.cli import main
 from nnvq_torch.info import describe
 from tests.signal.signals import noise, tones, walk
@@ -84,6 +84,9 @@ def test_kept_columns_and_long_integers_are_safe():
     assert np.abs(np.load(round_trip("x.npy", "--max-error=3")) - x).max() <= 3
     copy = np.load(round_trip("x.npy", "--max-error=3", "data.columns=[2,0]"))
     assert np.array_equal(copy[:, 1], x[:, 1]) and np.abs(copy - x).max() <= 3
+    np.save("x.npy", x.astype(np.int64) << 24)
+    with pytest.raises(InputError, match="which no float can hold"):
+        compress_file(None, "x.npy", "y.nnvq")
 
 
 @pytest.mark.parametrize(
@@ -119,6 +122,11 @@ def test_a_folder_with_a_target_is_taken_whole_and_speech_without_one_stays_spee
     assert describe("all/a.wav.nnvq")["model"] == "signal-default"
     assert main(["compress", "in", "speech"]) == 0
     assert [describe(str(p))["model"] for p in Path("speech").iterdir()] == ["speech-default"]
+
+
+def test_an_array_with_time_last_gets_a_hint():
+    np.save("x.npy", walk(300).T)
+    assert "transpose it" in compress_file(None, "x.npy", "x.nnvq").notes[0]
 
 
 def test_a_range_of_rows_is_that_of_the_whole():

@@ -90,6 +90,13 @@ def test_little_of_a_target_is_wasted():
     assert 0.985 * 5000 < len(compress(None, x, bits=2)) <= 5000
 
 
+def test_by_default_a_loud_column_does_not_drown_the_others():
+    x = np.hstack([1e6 * np.arange(900)[:, None], walk(900)])
+    assert min(map(snr_db, x.T, round_trip(x)[2].T)) >= 40
+    assert snr_db(x[:, 1], round_trip(x, snr=40)[2][:, 1]) < 10
+    assert compress(None, x[:, 1:]) == compress(None, x[:, 1:], snr=40)
+
+
 def test_blocks_share_the_whole_files_target(monkeypatch):
     monkeypatch.setattr("nnvq_torch.compression.coders.signal._MAX_BLOCK_ROWS", 1000)
     x = noise(4500, 2) + 10 * (np.arange(4500) // 1000)[:, None]  # most variance is between blocks

@@ -44,11 +44,10 @@ class SignalCoder:
     _budget: Budget | None
 
     def __init__(self, model: SignalCodec | None, target: Target | None) -> None:
-        self._engine, self.fingerprint = (
-            _prepared(model) if model and model.is_fitted else _shipped()
-        )
-        model = model or _shipped_model()
-        self.target, self.device = target or Target(DEFAULT_SNR), model.template.device
+        is_fitted, model = model is not None and model.is_fitted, model or _shipped_model()
+        self._engine, self.fingerprint = _prepared(model) if is_fitted else _shipped()
+        self.target = target or Target(DEFAULT_SNR, is_default=True)
+        self.device = model.template.device
         self.columns = model.channels if model.channels > 1 else None
         self.framing = model.framing
         if self.framing.features == "waveform":  # audio keeps its own rate
@@ -68,8 +67,8 @@ class SignalCoder:
             raise InputError(wrong_width(description, columns, self.columns))
 
     def block_rows(self, sequences: int, columns: int, width: int) -> int:
-        rows = min(_MAX_BLOCK_ROWS, max(_MIN_BLOCK_ROWS, _BLOCK_VALUES // width))
-        return max(1, min(rows, max(_BLOCK_VALUES, rows * width) // (sequences * width)))
+        rows = max(_MIN_BLOCK_ROWS, _BLOCK_VALUES // width) // sequences
+        return max(1, min(rows, _MAX_BLOCK_ROWS))
 
     def encode(self, x: Tensor, progress: Progress, precision: Precision | None) -> bytes:
         description = self._source.description
@@ -81,12 +80,11 @@ class SignalCoder:
         # The precision restores the constants.
         is_constant = False if precision is None else (precision.low == precision.high)[:, None]
         signal = np.where(is_constant, 0, original)
-        largest = self.target.max_error or 0
-        goal: Goal = (
-            self._budget.goal(original)
-            if self._budget
-            else ErrorGoal(largest, finish.tolerances(largest))
-        )
+        goal: Goal
+        if self._budget:
+            goal = self._budget.goal(original)
+        else:
+            goal = ErrorGoal(largest := self.target.max_error or 0, finish.tolerances(largest))
         payload, used = encode_block(signal, goal, finish.errors, self._engine)
         if self._budget:
             self._budget.spend(used)
@@ -96,9 +94,8 @@ class SignalCoder:
         sequences, length, columns = shape
         form = cursor.number("form of samples", 0, len(_FORMS) if columns == 1 else 0)
         size = (sequences, length) if form else (columns, sequences * length)
-        x = to_samples(
-            decode_block(cursor.take(len(cursor)), size, self._engine), _SAMPLE_BITS[form]
-        )
+        x = decode_block(cursor.take(len(cursor)), size, self._engine)
+        x = to_samples(x, _SAMPLE_BITS[form])
         return torch.from_numpy(x if form else x.T).reshape(shape)[:, rows]
 
 
