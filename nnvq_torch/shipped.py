@@ -8,7 +8,7 @@ NAMES = {  # by fingerprint
     "af30b2f128f1970a": "speech-low",
     "e6b3672830b9b839": SPEECH,
     "354de1d7e37a60cc": "speech-high",
-    "04ab67b0a6a6e4f2": SIGNAL,
+    "1eba9633b1a7ec47": SIGNAL,
 }
 
 

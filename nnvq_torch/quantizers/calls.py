@@ -96,7 +96,7 @@ def encode(
 
 def decode(model: "Quantizer", codes: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
     """The vectors of `codes`, and the state after them."""
-    if not model.codebook_size:
+    if not model.codebook_size:  # a tree before `fit`, for which every code would seem out of range
         model.check_trained()
     template = model.template
     codes, layout = check_codes(codes, model.codebook_size, model.stages, template)
