@@ -30,7 +30,7 @@ from nnvq_torch import (
 
 SNRS = (20, 25, 30, 35, 40)
 ERRORS = (0.2, 0.05, 0.0125, 0.003)  # as shares of a recording's standard deviation
-FITTED = {"ecg": 2, "mocap": 8, "mel": 32}  # bits a row
+FITTED = {"ecg": 2, "mocap": 8, "mel": 32, "mel, joined": 32}  # bits a row
 REAL, MADE_UP = ("ecg", "mocap", "audio"), ("eeg", "sensors", "vibration")
 
 
@@ -41,6 +41,8 @@ def recordings(folder: Path, name: str, split: str = "test") -> list[np.ndarray]
         rng = np.random.default_rng([1, MADE_UP.index(name)])
         return [synthetic.KINDS[name](rng, 20_000).astype(np.float32) for _ in range(4)]
     if name == "mel":
+        return [x.numpy() for x in datasets.load(folder, "speech", split)]
+    if name == "mel, joined":
         return [datasets.mel_frames(folder, split, 40).numpy()]
     found = read_sequences(folder / ("speech" if name == "audio" else name) / split)
     return [x.numpy() for x in (found[:4] if name == "audio" else found)]

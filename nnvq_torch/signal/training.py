@@ -26,14 +26,14 @@ from nnvq_torch.training.settings import FitSettings
 if TYPE_CHECKING:
     from nnvq_torch.signal.codec import SignalCodec
 
-_STEPS, _BATCH_SIZE, _LEARNING_RATE = 8000, 1024, 4e-3
+_STEPS, _BATCH_SIZE, _LEARNING_RATE = 12_000, 1024, 4e-3
 _LEAST_SNR, _MOST_SNR = 14, 44
 _PIECE_VALUES, _MIN_PIECE, _MAX_PIECE = 1 << 17, 1 << 10, 1 << 15
 _MIN_ROWS = 64
 _MAX_VALUES = 1 << 24  # that are read
 _EXAMPLES_A_STEP, _MAX_EXAMPLES, _EXAMPLES_A_PIECE = 320, 1 << 22, 1 << 14
 _HELD_OUT_SHARE = 0.08
-_RECOUNTS = 3
+_RECOUNTS = 5  # the tables and the search that uses them settle together
 
 
 def as_recordings(data: Sequences, values: int, rows: int, seed: int) -> list[Tensor]:
