@@ -35,7 +35,8 @@ class Target:
         for name, value in given.items():
             if isinstance(value, bool) or not check_float(name, value, 0, _LIMITS[name]):
                 raise InputError(f"{name} must be a number above 0, got {value!r}")
-        return cls(*(value and float(value) for value in (snr, max_error, bits))) if given else None
+        snr, max_error, bits = (value and float(value) for value in (snr, max_error, bits))
+        return cls(snr, max_error, bits) if given else None
 
     def check(self, fidelity: Fidelity | None, by_column: bool) -> None:
         """Refuse a decoded result that misses the target."""

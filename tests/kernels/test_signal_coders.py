@@ -103,8 +103,10 @@ def test_both_forms_write_and_read_the_same_whole_numbers(seed, are_changes):
 def test_the_adaptive_coder_learns_skipped_readings_and_related_channels():
     rng = np.random.default_rng(0)
     skipping, other = rng.choice([-6, -3, 3, 6], 8000), rng.integers(-8, 8, 8000)
-    spent = 8 * adaptive.adaptive_bytes(np.stack([skipping, other, skipping - other])) / 8000
-    assert spent[0] < 2.3 and 4 < spent[1] < 4.3 and spent[2] < 0.6
+    values = np.stack([skipping, other, skipping - other])
+    first_half, both = (adaptive.adaptive_bytes(values[:, :n].copy()) for n in (4000, 8000))
+    once_learned = 8 * (both - first_half) / 4000
+    assert once_learned == pytest.approx([2, 4, 0], abs=0.2)  # their entropies
 
 
 @given(st.integers(1, 70), SEEDS)

@@ -155,7 +155,7 @@ def test_the_commands_need_no_model(capsys):
     np.save("x.npy", np.zeros((9, 4)))
     for arguments, message in [
         ("compress cut.wav y", "damaged"),
-        ("compress x.npy y", "--model"),
+        ("compress x.npy y --model speech-low", "not audio"),
         ("compress out.wav y --model speech-best", "speech-low"),
         ("decompress talk.nnvq y.wav --model speech-low", "compressed with speech-default"),
     ]:
