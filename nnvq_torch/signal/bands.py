@@ -1,6 +1,6 @@
 """The transform layer: centre, transform, scale and rotate the channels, and code their bands."""
 
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -94,11 +94,20 @@ class Bands:
             )
         self.segments = list(map(self.rotation.applied, scaled))
 
+    @cached_property
+    def sample(self) -> Floats:
+        """Of the bands as they are coded."""
+        return estimates.sample(*self.segments)
+
+    def noise(self, steps: Floats) -> Floats:
+        """An estimate of each channel's mean squared error, if `encode` is given these steps."""
+        rotated = _steps(self._step_codes(steps))
+        noise = estimates.noise_of_bands(self.sample / rotated[:, None]) * np.square(rotated)
+        return self.rotation.spread(noise) * np.square(self.scales)
+
     def encode(self, steps: Floats) -> Coded:
-        """`steps` are the channels'. A rotated channel's is a mean of those that it draws on."""
-        logs = -np.log2(self.rotation.shared(np.square(self.scales / steps))) / 2
-        logs = logs.clip(-_MAX_STEP_OCTAVES, _MAX_STEP_OCTAVES)
-        step_codes, synthesis = np.rint(logs * _STEPS_AN_OCTAVE).astype(np.int64), self._synthesis
+        """With these steps, one for each channel."""
+        step_codes, synthesis = self._step_codes(steps), self._synthesis
 
         def encode_segment(bands: Floats) -> tuple[Ints, bytes, Ints]:
             targets = bands / _steps(step_codes)[:, None]
@@ -117,6 +126,12 @@ class Bands:
         for content in contents:
             fields.content(content)
         return Coded(fields, cache(output))
+
+    def _step_codes(self, steps: Floats) -> Ints:
+        """A rotated channel's step is a mean of those of the channels that it draws on."""
+        logs = -np.log2(self.rotation.shared(np.square(self.scales / steps))) / 2
+        logs = logs.clip(-_MAX_STEP_OCTAVES, _MAX_STEP_OCTAVES)
+        return np.rint(logs * _STEPS_AN_OCTAVE).astype(np.int64)
 
 
 def decode_bands(fields: FieldReader, shape: tuple[int, int], engine: Engine) -> Floats:

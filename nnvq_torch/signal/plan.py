@@ -52,6 +52,16 @@ class Plan:
         moved = sign * np.log(looser / self.steps).mean()
         return sign * float(np.clip(math.log(change) / max(moved, 1e-9), 0.02, 2))
 
+    def noise(self, steps: Floats) -> Floats:
+        """An estimate of each channel's mean squared error with these steps."""
+        smooth, steps = self._is_smooth, np.maximum(steps, self._least_steps)
+        noise, x = np.empty(len(steps)), self._x[~smooth]
+        lattices = self._stepping.lattices(self._x, steps, self._goal).of(~smooth)
+        noise[~smooth] = np.square(lattices.values(lattices.points(x)) - x).mean(1)
+        if smooth.any():
+            noise[smooth] = self._bands.noise(steps[smooth])
+        return noise
+
     def encode(self, steps: Floats) -> Layers:
         """With these steps, one for each channel."""
         smooth, steps = self._is_smooth, np.maximum(steps, self._least_steps)
@@ -120,7 +130,7 @@ class Plan:
 
     def _rotated_sample(self) -> Floats:
         """Of the bands as they are coded, but in the signal's units."""
-        return estimates.sample(*self._bands.segments) * self._bands.scales[:, None]
+        return self._bands.sample * self._bands.scales[:, None]
 
     def _bits(self, sample: Floats) -> float:
         """An estimate for the whole signal, from a sample of its bands in steps."""

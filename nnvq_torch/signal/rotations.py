@@ -68,6 +68,10 @@ class Rotation(NamedTuple):
         """The weight of each rotated channel's error, given those of the channels' errors."""
         return weights if self.matrix is None else (np.square(self.matrix) * weights).sum(1)
 
+    def spread(self, noise: Floats) -> Floats:
+        """Each channel's noise, given that of the rotated channels."""
+        return noise if self.matrix is None else (np.square(self.matrix.T) * noise).sum(1)
+
     def write(self, fields: FieldWriter, channels: int) -> None:
         """Append it."""
         first, second, angles = self.turns

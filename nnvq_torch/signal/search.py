@@ -28,7 +28,11 @@ _MAX_EXCESS, _MAX_CHANGE = 4, math.log(4)  # that count, and of the steps from o
 _SLOPE_DOUBT = 0.08  # the share by which a correction tends to miss
 _TELLING_CHANGE = 0.03  # a smaller one moves the excess more by chance than by its slope
 # For a goal in each channel. Found on motion and on made-up tables.
-_GROWTH, _OVERSHOOT, _MAX_RELAXING, _RELAXING = 1.35, 1.4, 0.5, 0.3
+_SCATTER, _GROWTH = 0.8, 1.2  # of the margin: its share of the expected scatter, and its rise a try
+_ROOM = 3  # margins to spare, past which a first try is too fine to keep
+_OVERSHOOT, _RELAXING, _MAX_RELAXING = 1.15, 0.2, 0.4
+_GUESSES, _USUAL_SLOPE, _COST_OF_A_MISS = 8, 1.5, 3
+_PATCH_BYTES, _PATCH_SHARE = 10, 0.015  # past this share of the payload, another try is cheaper
 
 
 class Encoded(NamedTuple):
@@ -45,9 +49,6 @@ def encode_block(x: Floats, goal: Goal, errors: Errors, engine: Engine) -> Encod
     """
     plan, patches = Plan(x, goal, engine), _NO_PLACES
 
-    def size(layers: Layers) -> Floats:
-        return np.array([len(layers.payload(_NO_PLACES, np.zeros(0)))], np.float64)
-
     def squares(layers: Layers) -> Floats:
         return np.square(errors(layers.output())).reshape(np.size(goal.allowed), -1)
 
@@ -58,10 +59,12 @@ def encode_block(x: Floats, goal: Goal, errors: Errors, engine: Engine) -> Encod
         layers, used = plan.encode(plan.steps), np.zeros(1)
         patches = np.flatnonzero(errors(layers.output()) > goal.allowed)
     elif isinstance(goal, SizeGoal):
-        layers, used = _search_together(plan, size, np.array([goal.allowed]), _SIZE_MARGIN)
+        layers, used = _search_together(plan, _size, np.array([goal.allowed]), _SIZE_MARGIN)
     else:
-        search = _search_together if len(goal.allowed) == 1 else _search_each
-        layers, used = search(plan, noise, goal.allowed, _NOISE_MARGIN)
+        if len(goal.allowed) == 1:
+            layers, used = _search_together(plan, noise, goal.allowed, _NOISE_MARGIN)
+        else:
+            layers, used = _search_each(plan, squares, goal.allowed, x.shape[1])
         if (used > goal.allowed).any():
             patches = _worst_places(squares(layers), goal.allowed)
             used = np.minimum(used, goal.allowed)
@@ -95,25 +98,49 @@ def _search_together(
 
 
 def _search_each(
-    plan: Plan, measure: Measure, allowed: Floats, margin: float
+    plan: Plan, measure: Measure, allowed: Floats, length: int
 ) -> tuple[Layers, Floats]:
-    """The first try that is within the goal in every channel; or else the last.
+    """The first try that is within the goal in every channel, or a few patches from it.
 
-    The channels disturb each other, so those with room to spare are relaxed less and less.
+    `measure` gives each value's squared error. The channels disturb each other, so those with room
+    to spare are relaxed less and less.
     """
-    slope, shifts = plan.slope(), np.zeros(len(allowed))
-    margin *= math.log2(len(allowed)) ** 0.5  # the worst of many lies further out
+    # The worst of many channels lies further out, and short ones scatter more.
+    margin = max(_NOISE_MARGIN, _SCATTER * math.sqrt(math.log(2 * len(allowed)) / length))
+    misses = _excess(length * plan.noise(plan.steps), allowed) + margin
+    steps = _corrected(plan, plan.steps, np.where(allowed > 0, misses, 0), _MAX_CHANGE)
     for tries in range(_MAX_TRIES):
-        layers = plan.encode(plan.steps * np.exp(shifts))
-        used = measure(layers)
-        misses = _excess(used, allowed) + margin * _GROWTH**tries
-        has_room = tries == 0 and np.median(misses[used > 0].tolist() or 0) < -2 * margin
-        if (used <= allowed).all() and not has_room:
+        layers = plan.encode(steps)
+        squares = measure(layers)
+        used = squares.sum(1)
+        misses = np.where(used > 0, _excess(used, allowed) + margin * _GROWTH**tries, 0)
+        has_room = tries == 0 and np.median(misses) < -_ROOM * margin
+        is_over = used > allowed
+        patch_bytes = _PATCH_BYTES * len(_worst_places(squares[is_over], allowed[is_over]))
+        if patch_bytes <= _PATCH_SHARE * _size(layers)[0] and not has_room:
             break
-        relaxed = misses.clip(-_MAX_RELAXING) * _RELAXING**tries
-        tightened = misses * (_OVERSHOOT if tries else 1)
-        shifts -= (np.where(misses > 0, tightened, relaxed) / slope).clip(-_MAX_CHANGE, _MAX_CHANGE)
+        misses *= np.where(misses > 0, _OVERSHOOT, _RELAXING**tries)
+        steps = _corrected(plan, steps, misses, _MAX_RELAXING / 2**tries)
     return layers, used
+
+
+def _corrected(plan: Plan, steps: Floats, misses: Floats, most_growth: float) -> Floats:
+    """The steps that the plan expects to lower the log of each channel's noise by its miss.
+
+    A stepped channel's noise jumps about, so each channel keeps its best guess, not its last.
+    """
+    start, left, shifts = plan.noise(steps), misses, np.zeros(len(steps))
+    best, least_cost = shifts, np.full(len(steps), np.inf)
+    for _ in range(_GUESSES):
+        shifts = (shifts - left / _USUAL_SLOPE).clip(-_MAX_CHANGE, most_growth)
+        left = misses + _excess(plan.noise(steps * np.exp(shifts)), start)
+        cost = np.where(left > 0, _COST_OF_A_MISS * left, -left)
+        best, least_cost = np.where(cost < least_cost, shifts, best), np.minimum(cost, least_cost)
+    return steps * np.exp(best)
+
+
+def _size(layers: Layers) -> Floats:
+    return np.array([len(layers.payload(_NO_PLACES, np.zeros(0)))], np.float64)
 
 
 def _excess(used: Floats, allowed: Floats) -> Floats:
