@@ -102,9 +102,9 @@ def _search(entries: Entries, tables: Tables, state: int, work: Any) -> None:
         for subset in range(4):
             subset_costs[subset] = _nearest(entry, tables, subset)[0]
         entry["survivors"] = advance(costs, subset_costs)
-    state = 0
+    least = math.inf
     for other in range(STATES):
-        state = other if costs[other] < costs[state] else state
+        state, least = other if costs[other] < least else state, min(costs[other], least)
     for index in range(len(entries) - 1, -1, -1):
         entry = entries[index]
         branch = BRANCHES[state, entry["survivors"] >> state & 1]

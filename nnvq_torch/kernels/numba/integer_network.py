@@ -13,7 +13,7 @@ from nnvq_torch.kernels.numba.compiling import inlined, inner_kernel
 from nnvq_torch.kernels.numba.lanes import LANES
 from nnvq_torch.kernels.subbands import HIDDEN, MAX_ACTIVATION, WEIGHT_BITS, Network
 
-_TILE = 4  # rows that are multiplied at once; the arrays have a multiple of it
+_TILE = 4  # rows that are multiplied at once
 _FIRST, _SECOND = HIDDEN
 
 
@@ -35,10 +35,8 @@ def run(network: Network, channel: int, count: int, layers: Any) -> None:
     """Take `count` rows of the first of `layers` through the others. The last gets plain sums."""
     features, first, second, output = layers
     bias = network.first_bias[min(channel, len(network.first_bias) - 1)]
-    for row in range(0, count, _TILE):
-        _hidden(features, row, network.first, bias, _FIRST, first)
-    for row in range(0, count, _TILE):
-        _hidden(first, row, network.second, network.second_bias, _SECOND, second)
+    _layer(features, count, network.first, bias, _FIRST, first)
+    _layer(first, count, network.second, network.second_bias, _SECOND, second)
     for row in range(count):
         total = lanes.load(network.last_bias, 0)
         for pair in range(_SECOND // 2):
@@ -48,7 +46,26 @@ def run(network: Network, channel: int, count: int, layers: Any) -> None:
 
 
 @inlined
-def _hidden(inputs: Any, row: int, weights: Any, bias: Any, width: int, outputs: Any) -> None:
+def _layer(inputs: Any, count: int, weights: Any, bias: Any, width: int, outputs: Any) -> None:
+    """An MDCT's passes are often shorter than a tile, so the odd rows go one by one."""
+    tiled = count - count % _TILE
+    for row in range(0, tiled, _TILE):
+        _tile(inputs, row, weights, bias, width, outputs)
+    for row in range(tiled, count):
+        for column in range(0, width, 2 * LANES):
+            sums = lanes.load(bias, column), lanes.load(bias, column + LANES)
+            for pair in range(len(weights)):
+                first, x = (
+                    pair * width + column,
+                    lanes.load_one(inputs, 2 * (row * len(weights) + pair)),
+                )
+                both = lanes.load(weights, first), lanes.load(weights, first + LANES)
+                sums = _added(weights, x, both, sums)
+            _store_both(outputs, row * width + column, sums)
+
+
+@inlined
+def _tile(inputs: Any, row: int, weights: Any, bias: Any, width: int, outputs: Any) -> None:
     """Four rows through a layer of `width` outputs, two registers at a time."""
     size = 2 * len(weights)
     for column in range(0, width, 2 * LANES):
