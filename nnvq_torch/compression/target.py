@@ -13,6 +13,9 @@ from nnvq_torch.signal.transforms import Floats
 DEFAULT_SNR = 40.0
 _NOISE_MARGIN = 1e-4  # so that the SNR also holds when it is measured in float32
 _DROWNED = 2  # a column is, if its standard deviation is under so many times the noise's
+# A block that may be a little off seldom needs a second try. In logs of noise; 0.15 is 0.65 dB.
+_MAX_LEEWAY, _LEEWAY_A_BLOCK = 0.15, 0.1
+_SIZE_LEEWAY = 0.4  # of that, for about as many dB
 _LIMITS = {"snr": MAX_SNR_DB, "max_error": 1e30, "bits": 1 << 24}
 
 
@@ -59,7 +62,7 @@ class Survey(NamedTuple):
 
 
 class Budget:
-    """Shares an SNR or a rate out among blocks. What one leaves unused goes to the later ones.
+    """Shares an SNR or a rate out among blocks. Later ones make up for what each is off by.
 
     An SNR is against the whole file's variance, so quiet stretches are not coded more finely.
     """
@@ -85,7 +88,11 @@ class Budget:
         size = self._grouped(x.shape[1] - np.isnan(x).sum(1)) if self._target.snr else x.shape[1]
         allowed = self._left.clip(0) * (size / self._to_come.clip(1))
         self._to_come = self._to_come - size
-        return NoiseGoal(allowed) if self._target.snr else SizeGoal(int(allowed[0]), self._scales)
+        blocks_to_come = np.min(self._to_come / np.maximum(size, 1), where=size > 0, initial=np.inf)
+        leeway = min(_MAX_LEEWAY, _LEEWAY_A_BLOCK * float(blocks_to_come))
+        if self._target.snr:
+            return NoiseGoal(allowed, leeway)
+        return SizeGoal(int(allowed[0]), self._scales, _SIZE_LEEWAY * leeway)
 
     def spend(self, used: Floats) -> None:
         """Take note of what that block used."""

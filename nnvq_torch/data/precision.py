@@ -32,8 +32,9 @@ class Precision:
         low, high = (
             np.nan_to_num(extreme.reduce(values, initial=np.nan)) for extreme in (np.fmin, np.fmax)
         )
-        decimals, digits = (part.max(0, initial=0) for part in _count_digits(values[:_SAMPLE_ROWS]))
-        # The first rows nearly always show the digits, and checking the rest is quicker.
+        sample = np.vstack([low, high, values[:: 1 + len(values) // _SAMPLE_ROWS]])
+        decimals, digits = (part.max(0) for part in _count_digits(sample))
+        # Those rows nearly always show the digits, and checking the rest is quicker.
         rounded = _to_places(values, _places(values, decimals, digits))
         missed = np.abs(rounded - values) > _TOLERANCE * np.abs(values)
         rows, columns = np.nonzero(missed & (digits < MAX_DIGITS))

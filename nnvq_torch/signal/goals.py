@@ -1,4 +1,7 @@
-"""What one block must achieve. Each goal guesses the steps, which a search then corrects."""
+"""What one block must achieve. Each goal guesses the steps, which a search then corrects.
+
+A *leeway* is how far off the block may be, either way and as a log, since later ones make up for it.
+"""
 
 from typing import NamedTuple
 
@@ -17,6 +20,12 @@ class NoiseGoal(NamedTuple):
     """The sums of squared errors: `[channels]`, or `[1]` for all channels together."""
 
     allowed: Floats
+    leeway: float = 0
+
+    @property
+    def most(self) -> Floats:
+        """What is allowed, with the leeway."""
+        return self.allowed * np.exp(self.leeway)
 
     def steps(self, sample: Floats, length: int) -> Floats:
         """For each channel, from a sample of the bands of a signal of this length."""
@@ -30,6 +39,7 @@ class SizeGoal(NamedTuple):
 
     allowed: int
     scales: Floats
+    leeway: float = 0
 
     def steps(self, sample: Floats, length: int) -> Floats:
         """As for `NoiseGoal`."""

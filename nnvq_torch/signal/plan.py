@@ -33,6 +33,7 @@ class Plan:
             grids, tolerances = helpful_grids(signal, *goal)
             goal = goal._replace(tolerances=tolerances)
         self._signal, self._goal, self._engine = signal, goal, engine
+        self.length = signal.shape[1]
         columns = torch.from_numpy(signal).T[None]
         self._x = x = np.ascontiguousarray(bridged(columns, columns.new_zeros(len(signal)))[0].T)
         self._plain = Spectrum(x)
@@ -53,14 +54,14 @@ class Plan:
         return sign * float(np.clip(math.log(change) / max(moved, 1e-9), 0.02, 2))
 
     def noise(self, steps: Floats) -> Floats:
-        """An estimate of each channel's mean squared error with these steps."""
+        """An estimate of each channel's sum of squared errors with these steps."""
         smooth, steps = self._is_smooth, np.maximum(steps, self._least_steps)
         noise, x = np.empty(len(steps)), self._x[~smooth]
         lattices = self._stepping.lattices(self._x, steps, self._goal).of(~smooth)
         noise[~smooth] = np.square(lattices.values(lattices.points(x)) - x).mean(1)
         if smooth.any():
             noise[smooth] = self._bands.noise(steps[smooth])
-        return noise
+        return self.length * noise
 
     def encode(self, steps: Floats) -> Layers:
         """With these steps, one for each channel."""
@@ -134,10 +135,10 @@ class Plan:
 
     def _bits(self, sample: Floats) -> float:
         """An estimate for the whole signal, from a sample of its bands in steps."""
-        return estimates.bits_of_bands(sample).sum() * self._x.shape[1] / sample.shape[1]
+        return estimates.bits_of_bands(sample).sum() * self.length / sample.shape[1]
 
     def _guess(self, goal: Goal) -> Floats:
-        steps = np.maximum(goal.steps(self._sample, self._x.shape[1]), self._least_steps)
+        steps = np.maximum(goal.steps(self._sample, self.length), self._least_steps)
         # Any step suits a channel of zeros, and a usual one is the cheapest to store.
         return np.where(self._is_silent, np.median(steps[~self._is_silent].tolist() or 1), steps)
 

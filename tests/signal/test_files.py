@@ -51,6 +51,15 @@ def test_every_column_of_a_table_has_the_snr(options, least):
     assert least <= min(snrs) < least + 1
 
 
+def test_every_column_has_the_snr_over_many_blocks(monkeypatch):
+    monkeypatch.setattr("nnvq_torch.compression.coders.signal._MAX_BLOCK_ROWS", 300)
+    x = walk(3000, 4) * [1, 1e-3, 50, 1]
+    x[900:, 1], x[:1500, 2], x[600:1200, 3] = np.nan, 0, 7  # it ends, starts late, or sticks
+    pyarrow.parquet.write_table(pa.table(list(x.T), list("abcd")), "x.parquet")
+    copy = numbers(pyarrow.parquet.read_table(round_trip("x.parquet", "--snr=35")))
+    assert all(35 <= snr_db(a, b) < 36 for a, b in zip(x.T, copy.T, strict=True))
+
+
 @pytest.mark.parametrize("largest", [1e-7, 0.1, 0.26, 1, 7])
 def test_every_cell_is_within_the_error_as_it_is_written(largest):
     before, after = table_round_trip(f"--max-error={largest}")

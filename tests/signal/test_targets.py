@@ -7,6 +7,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from nnvq_torch import InputError, SignalCodec, compress, decompress, snr_db
 from nnvq_torch.compression.finish import Finish
+from nnvq_torch.signal.plan import Plan
 from tests.signal.signals import beats, levels, mixed, noise, tones, walk
 from tests.support import fitted
 
@@ -104,6 +105,15 @@ def test_blocks_share_the_whole_files_target(monkeypatch):
     assert 35 <= snr_db(x, copy) < 35.15
     assert np.array_equal(decompress(None, data, start=990, stop=2010), copy[990:2010])
     assert 0.97 * 2250 < len(compress(None, x, bits=4)) <= 2250
+
+
+def test_most_blocks_take_one_try_and_have_a_level_noise(monkeypatch):
+    monkeypatch.setattr("nnvq_torch.compression.coders.signal._MAX_BLOCK_ROWS", 2000)
+    tries, encode = [], Plan.encode
+    monkeypatch.setattr(Plan, "encode", lambda *arguments: tries.append(1) or encode(*arguments))
+    _, x, copy = round_trip(walk(40_000), snr=45)
+    levels_db = 10 * np.log10(np.square(copy - x).reshape(20, -1).mean(1))
+    assert len(tries) < 26 and np.ptp(levels_db) < 1.3 and 45 <= snr_db(x, copy) < 45.05
 
 
 @pytest.mark.parametrize(

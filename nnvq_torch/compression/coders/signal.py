@@ -23,7 +23,7 @@ from nnvq_torch.signal.block import decode_block
 from nnvq_torch.signal.codec import SignalCodec
 from nnvq_torch.signal.engine import Engine
 from nnvq_torch.signal.goals import ErrorGoal, Goal
-from nnvq_torch.signal.search import encode_block
+from nnvq_torch.signal.search import NO_BIAS, encode_block
 
 _BLOCK_VALUES, _MIN_BLOCK_ROWS, _MAX_BLOCK_ROWS = 1 << 21, 256, 1 << 18
 # A payload's first byte: 0, or for audio its place here, which gives the bits of integer samples.
@@ -42,6 +42,7 @@ class SignalCoder:
     is_perceptual = False
     _source: Source
     _budget: Budget | None
+    _bias = NO_BIAS
 
     def __init__(self, model: SignalCodec | None, target: Target | None) -> None:
         is_fitted, model = model is not None and model.is_fitted, model or _shipped_model()
@@ -85,7 +86,9 @@ class SignalCoder:
             goal = self._budget.goal(original)
         else:
             goal = ErrorGoal(largest := self.target.max_error or 0, finish.tolerances(largest))
-        payload, used = encode_block(signal, goal, finish.errors, self._engine)
+        payload, used, self._bias = encode_block(
+            signal, goal, finish.errors, self._engine, self._bias
+        )
         if self._budget:
             self._budget.spend(used)
         return number_bytes(form) + payload

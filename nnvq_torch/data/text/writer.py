@@ -131,10 +131,11 @@ def _number_cells(block: Block, description: Description, style: TextStyle) -> p
             form = f".{max(int(form[1:-1]), decimals if form[-1] == 'f' else digits - 1)}{form[-1]}"
         elif decimals > _EXACT_POWERS:
             form = f".{digits}g"
-        texts = format_numbers(columns[index], form)
+        distinct = pc.dictionary_encode(columns[index])  # readings repeat, and formatting is slow
+        texts = format_numbers(distinct.dictionary.to_numpy(), form)
         if style.padded and position:
             texts = [f" {text}" for text in texts]
-        parts.append(pa.array(texts, pa.string()))
+        parts.append(pa.array(texts, pa.string()).take(distinct.indices))
     cells = pa.concat_arrays(parts)
     return swap_marks(cells) if style.decimal == "," else cells
 
