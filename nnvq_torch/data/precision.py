@@ -28,14 +28,15 @@ class Precision:
     @classmethod
     def of(cls, values: NDArray[Any]) -> Self:
         """The tightest limits that `[..., columns]` values keep. NaN is left out."""
-        values = values.reshape(-1, values.shape[-1]).astype(np.float64, copy=False)
+        # NumPy is slow along short rows.
+        values = np.asfortranarray(values.reshape(-1, values.shape[-1]), np.float64)
         low, high = (
             np.nan_to_num(extreme.reduce(values, initial=np.nan)) for extreme in (np.fmin, np.fmax)
         )
         sample = np.vstack([low, high, values[:: 1 + len(values) // _SAMPLE_ROWS]])
         decimals, digits = (part.max(0) for part in _count_digits(sample))
         # Those rows nearly always show the digits, and checking the rest is quicker.
-        rounded = _to_places(values, _places(values, decimals, digits))
+        rounded = cls(low, high, decimals, digits)._rounded(values)
         missed = np.abs(rounded - values) > _TOLERANCE * np.abs(values)
         rows, columns = np.nonzero(missed & (digits < MAX_DIGITS))
         for most, found in zip(
@@ -66,13 +67,14 @@ class Precision:
     def apply(self, values: NDArray[Any]) -> Floats:
         """`[..., columns]`, rounded and clipped."""
         values = values.astype(np.float64, copy=False)
-        if self.digits.any():
-            largest = np.maximum(np.abs(self.low), np.abs(self.high)).clip(max=1e300)
-            # Finding each value's exponent takes long, and most columns have a fixed point.
-            is_fixed = (self.digits - 1 - _exponents(largest) >= self.decimals).all()
-            places = self.decimals if is_fixed else _places(values, self.decimals, self.digits)
-            values = _to_places(values, places) + 0.0  # which makes -0 into 0
-        return np.clip(values, self.low, self.high)
+        return np.clip(self._rounded(values) if self.digits.any() else values, self.low, self.high)
+
+    def _rounded(self, values: Floats) -> Floats:
+        largest = np.maximum(np.abs(self.low), np.abs(self.high)).clip(max=1e300)
+        # Finding each value's exponent takes long, and most columns have a fixed point.
+        is_fixed = (self.digits - 1 - _exponents(largest) >= self.decimals).all()
+        places = self.decimals if is_fixed else _places(values, self.decimals, self.digits)
+        return _to_places(values, places) + 0.0  # which makes -0 into 0
 
 
 def _count_digits(values: Floats) -> tuple[Ints, Ints]:

@@ -58,7 +58,8 @@ class SignalCodec(nn.Module):
         own = channels if channels <= MAX_CHANNELS else 1  # that have weights of their own
         with torch.random.fork_rng(devices=[]):  # the weights that this draws are replaced
             self.predictor, self.tables = Predictor(own), CodeTables()
-        self.register_buffer("rotation", torch.eye(own))
+        # `torch.eye` on the meta device, where models load, would take seconds to import Dynamo.
+        self.register_buffer("rotation", torch.zeros(own, own))
         self._apply(lambda tensor: tensor)
         self.register_load_state_dict_pre_hook(upcast_stored)
         if not self.template.is_meta:

@@ -39,7 +39,8 @@ def test_released_files_open_in_both_forms(name):
 def test_released_files_open_on_numbas_generic_cpu():
     code = (
         "from tests.signal.test_format import *; from nnvq_torch.kernels.numba import lanes\n"
-        "assert lanes.LANES == 4; list(map(check_golden, NAMES))"
+        "assert lanes.LANES == 4; list(map(check_golden, NAMES))\n"
+        "assert 'torch._dynamo' not in sys.modules"  # which would double a command's start-up
     )
     command = [sys.executable, "-W", "error::RuntimeWarning", "-c", code]
     environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
