@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -15,6 +16,12 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)  # the tests are small; those about threads ask for more
+gc.set_threshold(100_000)  # compilers make many objects, and each full collection walks all of torch
+
+
+def pytest_collection_modifyitems(items):
+    """One worker builds the Triton kernels while another fills Numba's cache for both."""
+    items.sort(key=lambda item: item.path.name != "test_triton_builds.py")
 
 
 def pytest_runtest_setup(item):
