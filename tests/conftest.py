@@ -16,7 +16,9 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)  # the tests are small; those about threads ask for more
-gc.set_threshold(100_000)  # compilers make many objects, and each full collection walks all of torch
+gc.set_threshold(
+    100_000
+)  # compilers make many objects, and each full collection walks all of torch
 
 
 def pytest_collection_modifyitems(items):

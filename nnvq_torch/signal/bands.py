@@ -125,7 +125,7 @@ class Bands:
         fields.integers(step_codes).integers(np.stack(counts))
         for content in contents:
             fields.content(content)
-        return Coded(fields, cache(output))
+        return Coded(lambda: fields, cache(output))
 
     def _step_codes(self, steps: Floats) -> Ints:
         """A rotated channel's step is a mean of those of the channels that it draws on."""

@@ -36,7 +36,7 @@ class Layers(NamedTuple):
         layers = [self.stepped, self.pulses, self.bands, self.rest]
         fields.number(self.pulses is not None).number(self.rest is not None)
         for layer in filter(None, layers):
-            fields.extend(layer.fields)
+            fields.extend(layer.fields())
         if self.grids is not None:
             self.grids.write(fields)
         fields.number(len(patches))

@@ -12,15 +12,15 @@ from nnvq_torch.signal.transforms import Floats
 
 
 class Coded(NamedTuple):
-    """A layer's fields, and a way to what they decode to, which takes time and may be needless."""
+    """Ways to a layer's fields and to what they decode to. A try often needs only one of them."""
 
-    fields: FieldWriter
+    fields: Callable[[], FieldWriter]
     output: Callable[[], Floats]
 
     @classmethod
     def of(cls, output: Floats) -> Self:
         """A layer that has been read."""
-        return cls(FieldWriter(), lambda: output)
+        return cls(FieldWriter, lambda: output)
 
 
 @dataclass(frozen=True)

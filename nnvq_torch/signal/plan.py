@@ -87,7 +87,7 @@ class Plan:
         steps, before = self.steps, self._bits(self._sample / self.steps[:, None])
         self._choose_transform(np.ones(len(steps), bool))
         after = self._bits(self._rotated_sample() / steps[:, None])
-        after += len(self._pulses.fields.bits) if self._pulses else 0
+        after += len(self._pulses.fields().bits) if self._pulses else 0
         smooth = smooth * (share := min(1, (after + 1) / (before + 1)))
         is_smooth = smooth <= stepped
         if share < _COUPLED and self._bands.rotation.matrix is not None:
@@ -111,7 +111,8 @@ class Plan:
         spectrum = self._plain if np.array_equal(x, self._x) else Spectrum(x)
         if pulses := encode_pulses(x, steps, self._engine):
             rest = Spectrum(left := x - pulses.output())
-            if _BITS_A_COST * (spectrum.cost(steps) - rest.cost(steps)) > len(pulses.fields.bits):
+            saved = _BITS_A_COST * (spectrum.cost(steps) - rest.cost(steps))
+            if saved > len(pulses.fields().bits):
                 self._pulses, x, spectrum = pulses, left, rest
                 steps = self._guess_again(estimates.sample(*spectrum.segments))
         frame, bits = (

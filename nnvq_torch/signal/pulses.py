@@ -59,9 +59,9 @@ def encode_pulses(x: Floats, steps: Floats, engine: Engine) -> Coded | None:
     coded_gains = _encode(gains, _COARSER / sizes, engine, False)
     fields = FieldWriter().number(len(starts)).number(len(axes)).number(length)
     fields.integers(np.diff(starts, prepend=0))
-    fields.extend(coded_shapes.fields).extend(coded_gains.fields)
+    fields.extend(coded_shapes.fields()).extend(coded_gains.fields())
     train = _rendered(starts, shapes, coded_gains.output(), x.shape[1])
-    return Coded(fields, lambda: train)
+    return Coded(lambda: fields, lambda: train)
 
 
 def decode_pulses(fields: FieldReader, shape: tuple[int, int], engine: Engine) -> Floats:
@@ -122,7 +122,7 @@ def _moving_mean(x: Floats, width: int) -> Floats:
 
 def _slopes(z: Floats, scale: int) -> Floats:
     """How far the mean of `scale` values is from that of as many before them."""
-    means = _moving_mean(z, scale)
+    means = _moving_mean(z, scale) if scale > 1 else z
     slopes = np.zeros_like(means)
     slopes[:, scale:] = means[:, scale:] - means[:, :-scale]
     return slopes

@@ -114,7 +114,8 @@ def _find_turns(sample: Floats, weight: float) -> Ints:
         saved = cost(x[first]) + cost(x[second]) - cost(turned[0]) - cost(turned[1])
         pays = weight * saved > price
         x[first[pays]], x[second[pays]] = turned[0][pays], turned[1][pays]
-        changed = np.isin(np.arange(channels), [first[pays], second[pays]])
+        changed = np.zeros(channels, bool)
+        changed[first[pays]] = changed[second[pays]] = True
         failed &= np.tri(channels, dtype=bool) | ~(changed[:, None] | changed)
         failed[first, second] = True
         found.append(np.stack([first, second, angles])[:, pays])
@@ -125,7 +126,7 @@ def _find_turns(sample: Floats, weight: float) -> Ints:
 
 def _likeliest_pairs(x: Floats, failed: Floats) -> Ints:
     """`[2, pairs]`: channels that are each other's most correlated, with no value counting much."""
-    limited = (x / np.sqrt(2 + x * x)).astype(np.float64)
+    limited = (x / np.sqrt(2 + x * x)).astype(np.float64)  # which a host's autocast leaves alone
     products = product(limited, limited.T)
     powers = products.diagonal() + 1e-9
     promise = np.where(failed, 0, products**2 / np.maximum.outer(powers, powers))

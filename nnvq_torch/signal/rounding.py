@@ -4,6 +4,8 @@ It bounds the error of what the transform layer leaves. By its changes it also c
 channel, which no transform suits: a flag, a set point, or a sensor that reads in coarse steps.
 """
 
+from functools import cache
+
 import numpy as np
 
 from nnvq_torch._utils.integers import ceil_div
@@ -23,11 +25,15 @@ def encode_rounded(x: Floats, lattices: Lattices, by_changes: bool) -> Coded:
     points = lattices.points(x).astype(np.int64)
     splits = x.size >= _VALUES_TO_SPLIT and x.shape[1] >= _ROWS_TO_SPLIT
     count = max(transforms.least_segments(x.shape[1]), 1 + splits)
-    segments = transforms.to_segments(np.diff(points, prepend=0) if by_changes else points, count)
-    fields = lattices.write(FieldWriter()).number(count)
-    for content in on_all_cores(lambda part: encode_adaptive(part, by_changes), segments):
-        fields.content(content)
-    return Coded(fields, lambda: lattices.values(points))
+
+    def write() -> FieldWriter:
+        parts = transforms.to_segments(np.diff(points, prepend=0) if by_changes else points, count)
+        fields = lattices.write(FieldWriter()).number(count)
+        for content in on_all_cores(lambda part: encode_adaptive(part, by_changes), parts):
+            fields.content(content)
+        return fields
+
+    return Coded(cache(write), lambda: lattices.values(points))
 
 
 def decode_rounded(fields: FieldReader, shape: tuple[int, int], by_changes: bool) -> Floats:
