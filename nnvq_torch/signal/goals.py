@@ -1,6 +1,6 @@
 """What one block must achieve. Each goal guesses the steps, which a search then corrects.
 
-A *leeway* is how far off the block may be, either way and as a log, since later ones make up for it.
+A *leeway* is how far off the block may be, either way and as a log. Later blocks make up for it.
 """
 
 from typing import NamedTuple
