@@ -98,21 +98,17 @@ def torchrun(*arguments):
     return result
 
 
-def test_the_process_group_is_gone_before_python_exits(tmp_path):
+def test_torchrun_trains_one_run_and_frees_the_process_group_before_python_exits(tmp_path):
     (tmp_path / "job.py").write_text(
-        "import weakref, torch\n"
-        "from nnvq_torch.experiment.train import _process_group\n"
-        "with _process_group(torch.device('cpu')):\n"
-        "    group = weakref.ref(torch.distributed.group.WORLD)\n"
-        "    torch.optim.AdamW([torch.zeros(1, requires_grad=True)]).step()\n"
-        "assert group() is None\n"
+        "import runpy, weakref, torch.distributed as dist\n"
+        "groups, destroy = [], dist.destroy_process_group\n"
+        "def noted(): groups.append(weakref.ref(dist.group.WORLD)); destroy()\n"
+        "dist.destroy_process_group = noted\n"
+        "try: runpy.run_path('train.py', run_name='__main__')\n"
+        "finally: assert [group() for group in groups] == [None]\n"
     )
-    torchrun(tmp_path / "job.py")
-
-
-def test_torchrun_trains_one_run(tmp_path):
     small = ["data.gauss_markov.train_vectors=9000", "data.gauss_markov.test_vectors=9000"]
-    job = ["train.py", "gauss_markov_causal", "train.steps=30", "train.batch_size=31", "device=cpu"]
-    result = torchrun(*job, *small, f"out={tmp_path}")
+    job = ["gauss_markov_causal", "train.steps=30", "train.batch_size=31", "device=cpu"]
+    result = torchrun(tmp_path / "job.py", *job, *small, f"out={tmp_path}")
     assert result.stdout.count("PredictiveNNVQ") == 1
     assert json.loads((tmp_path / "metrics.json").read_text())["snr_db"] > 11
