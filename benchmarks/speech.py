@@ -20,10 +20,11 @@ from torch import Tensor
 
 from benchmarks.common import best_seconds, print_table, run_command, run_jobs
 from nnvq_torch import compress, decompress, load, read_sequences
-from nnvq_torch.shipped import NAMES
+from nnvq_torch.shipped import NAMES, SIGNAL
 from nnvq_torch.speech.quality import quality
 
 RATE = 8000
+MODELS = [name for name in NAMES.values() if name != SIGNAL]
 _MAX_DELAY = 400
 _FFMPEG = "ffmpeg -loglevel error -y"
 
@@ -132,7 +133,7 @@ def report_speed(folder: Path) -> None:
                 x, *(functools.partial(run, c, Path(scratch)) for c in PEERS[name])
             )
 
-    rows: list[list[object]] = [[name, *(ours(name, x) for x in clips)] for name in NAMES.values()]
+    rows: list[list[object]] = [[name, *(ours(name, x) for x in clips)] for name in MODELS]
     peers = ("AMR-NB 4.75", "Speex 5.95", "Opus 8, variable")
     rows += [[name, *(peer(name, x) for x in clips)] for name in peers]
     print_table("Encoding / decoding, times real time", ["codec", "5 s", "1 min", "10 min"], rows)
@@ -153,7 +154,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("speech", type=Path, help="a folder of test recordings")
     folder = parser.parse_args().speech
-    rows = run_jobs(quality_row, [(name, folder) for name in [*NAMES.values(), *PEERS]], None)
+    rows = run_jobs(quality_row, [(name, folder) for name in [*MODELS, *PEERS]], None)
     header = ["codec", "kbit/s", "STOI", "worst STOI", "segmental SNR", "spectral distortion"]
     print_table("Quality", header, rows)
 
