@@ -44,15 +44,6 @@ def keeping_float32(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], T
     return at_least_float32
 
 
-def apply_in_float32(model: Any, convert: Callable[[Tensor], Tensor], recurse: bool) -> Any:
-    """A model's `_apply`. It resets the weights after `to_empty`, which leaves garbage."""
-    was_meta = model.template.is_meta
-    torch.nn.Module._apply(model, keeping_float32(convert), recurse)
-    if was_meta and not model.template.is_meta:
-        model.reset_parameters()
-    return model
-
-
 def upcast_stored(_: object, state: dict[str, Any], prefix: str, *rest: Any) -> None:
     """A hook before `load_state_dict`, whose `assign=True` would keep a half-precision dtype."""
     for name, tensor in state.items():

@@ -1,16 +1,14 @@
 """`SignalCodec`: the weights of the variable-rate codec."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from nnvq_torch import shipped
-from nnvq_torch._utils.arguments import constructor_arguments
-from nnvq_torch._utils.precision import apply_in_float32, upcast_stored
 from nnvq_torch._utils.threads import one_thread
+from nnvq_torch.codec import Codec
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.sequences import Sequences, as_columns
 from nnvq_torch.data.source import MAX_COLUMNS
@@ -24,7 +22,7 @@ from nnvq_torch.training.context import Callbacks, Checkpoints, check_not_frozen
 from nnvq_torch.training.settings import FitSettings
 
 
-class SignalCodec(nn.Module):
+class SignalCodec(Codec):
     """A codec for sampled signals, at whatever SNR, largest error or rate `compress` is given.
 
     A network predicts each value of the signal's subbands, a trellis-coded lattice excites the
@@ -45,9 +43,7 @@ class SignalCodec(nn.Module):
 
     framing = Framing()
     fit_options = ("steps", "batch_size", "learning_rate")
-    domain, description = "signal", "SignalCodec"
-    decoding_arguments: tuple[str, ...] | None = ()  # these three are as in `Quantizer`
-    stores_half = False
+    domain = "signal"
     writes_files = True
     is_trained = True
     rotation: Tensor
@@ -60,10 +56,7 @@ class SignalCodec(nn.Module):
             self.predictor, self.tables = Predictor(own), CodeTables()
         # `torch.eye` on the meta device, where models load, would take seconds to import Dynamo.
         self.register_buffer("rotation", torch.zeros(own, own))
-        self._apply(lambda tensor: tensor)
-        self.register_load_state_dict_pre_hook(upcast_stored)
-        if not self.template.is_meta:
-            self.reset_parameters()
+        self._finish_building()
 
     @property
     def template(self) -> Tensor:
@@ -133,45 +126,11 @@ class SignalCodec(nn.Module):
             raise InputError("the model's rotation is not one")
         return Engine(self.predictor.in_integers(), self.tables.in_integers(), rotation)
 
-    def arguments(self) -> dict[str, Any]:
-        """What a model file needs to build this model again.
-
-        Returns:
-            The constructor's arguments, by name.
-        """
-        return constructor_arguments(self)
-
-    def gpu_saving_to_encode(self, vectors: int) -> float:
-        """For `device=auto`.
-
-        Args:
-            vectors: How many rows there are to encode.
-
-        Returns:
-            Zero, since coding runs on the CPU.
-        """
-        return 0.0
-
-    def gpu_saving_to_fit(self, data: Sequences, settings: FitSettings) -> float:
-        """For `device=auto`.
-
-        Args:
-            data: The training data.
-            settings: Those of `fit`.
-
-        Returns:
-            Zero, since the network is too small to gain.
-        """
-        return 0.0
-
     def _start(self) -> dict[str, Tensor]:
         """The package's weights, for this many channels."""
         own, weights = len(self.rotation), _shipped_weights()
         bias = weights["predictor.channel_bias"].expand(own, -1)
         return weights | {"predictor.channel_bias": bias, "rotation": torch.eye(own, device="cpu")}
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        return apply_in_float32(self, fn, recurse)
 
 
 @functools.cache

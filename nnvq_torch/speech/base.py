@@ -1,7 +1,7 @@
 """What the speech models share: their training data, and a `fit` in several parts."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nnvq_torch._utils.arguments import constructor_arguments
 from nnvq_torch._utils.integers import ceil_div
-from nnvq_torch._utils.precision import apply_in_float32, upcast_stored
 from nnvq_torch._utils.seeding import seeded_generator
+from nnvq_torch.codec import Codec
 from nnvq_torch.data.framing import Framing
 from nnvq_torch.data.sequences import Sequences, as_columns
 from nnvq_torch.errors import InputError
@@ -54,15 +53,12 @@ class Part(NamedTuple):
     train: Callable[[Speech, int, FitContext], None]
 
 
-class SpeechModel(nn.Module, ABC):
+class SpeechModel(Codec):
     """A model of 8 kHz mono speech."""
 
     framing = Framing(sample_rate=RATE)
     fit_options = ("steps", "augment")
     domain, dim = "speech", 1
-    decoding_arguments: tuple[str, ...] | None = ()  # these two are as in `Quantizer`
-    stores_half = False
-    writes_files = False
     celp: Celp
     _usual_steps: int
     _usual_copies: int
@@ -76,11 +72,6 @@ class SpeechModel(nn.Module, ABC):
     def is_trained(self) -> bool:
         """Whether the model has been fitted, if only in part."""
         return bool(self.celp.excitation.codewords.counts.any())
-
-    @property
-    def description(self) -> str:
-        """The model's name in a table of results."""
-        return type(self).__name__
 
     def variants(self) -> dict[str, "SpeechModel"]:
         """Models to test beside this one.
@@ -128,37 +119,6 @@ class SpeechModel(nn.Module, ABC):
             self.eval()._train_parts(speech, settings.steps or self._usual_steps, context)
         return self
 
-    def gpu_saving_to_encode(self, vectors: int) -> float:
-        """For `device=auto`.
-
-        Args:
-            vectors: How many samples there are to encode.
-
-        Returns:
-            Zero: the search makes a hundred small launches for each subframe.
-        """
-        return 0.0
-
-    def gpu_saving_to_fit(self, data: Sequences, settings: FitSettings) -> float:
-        """For `device=auto`.
-
-        Args:
-            data: The training data.
-            settings: Those of `fit`.
-
-        Returns:
-            Zero, for the same reason.
-        """
-        return 0.0
-
-    def arguments(self) -> dict[str, Any]:
-        """What a model file needs to build this model again.
-
-        Returns:
-            The constructor's arguments, by name.
-        """
-        return constructor_arguments(self)
-
     @abstractmethod
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         """Forget all training, and draw the weights again.
@@ -170,16 +130,6 @@ class SpeechModel(nn.Module, ABC):
     @abstractmethod
     def _parts(self) -> Sequence[Part]:
         """What `fit` trains, in order."""
-
-    def _finish_building(self) -> None:
-        """A constructor's last step."""
-        self._apply(lambda tensor: tensor)
-        self.register_load_state_dict_pre_hook(upcast_stored)
-        if not self.template.is_meta:
-            self.reset_parameters()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        return apply_in_float32(self, fn, recurse)
 
     def _train_parts(self, speech: Speech, steps: int, context: FitContext) -> None:
         parts, snapshot = self._parts(), context.snapshot
