@@ -71,12 +71,8 @@ def prepared(
 
 def _survey(coder: SignalCoder, source: Source) -> Survey:
     coder.check(source.description)
-    tiling, moments, lengths, other_bytes = (
-        _tiling(source.description, coder),
-        RunningError(),
-        [],
-        0,
-    )
+    tiling, moments = _tiling(source.description, coder), RunningError()
+    lengths, other_bytes = [], 0
     for block in source.blocks(tiling):
         values = torch.from_numpy(np.require(block.values, requirements="W"))
         values = values[..., 0].T if source.description.kind == Kind.AUDIO else values
@@ -87,7 +83,7 @@ def _survey(coder: SignalCoder, source: Source) -> Survey:
     if coder.target.bits:
         header = _header(coder, source, tiling, lengths)
         other_bytes += container_bytes(replace(header, snr_db=MAX_SNR_DB))
-    return Survey(moments, moments.count, other_bytes)
+    return Survey(moments, other_bytes)
 
 
 def _header(coder: Coder, source: Source, tiling: Tiling, lengths: list[int]) -> Header:

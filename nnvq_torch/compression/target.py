@@ -57,7 +57,6 @@ class Survey(NamedTuple):
     """What a first reading of the whole input found."""
 
     moments: RunningError
-    rows: int
     other_bytes: int  # of the file, beside the codec's own; 0 unless the target is in bits
 
 
@@ -73,14 +72,14 @@ class Budget:
         # Unless the user asked for it, a loud column, such as a clock, must not drown the others.
         noise = np.sqrt(np.square(stds).mean()) / 10 ** (DEFAULT_SNR / 20)
         by_column |= target.is_default and bool(((stds > 0) & (stds < _DROWNED * noise)).any())
-        self._target, self._by_column, self._rows = target, by_column, survey.rows
+        self._target, self._by_column, self._rows = target, by_column, survey.moments.count
         self._scales = np.where(stds > 0, stds, 1) if by_column else np.ones(len(stds))
         if target.snr:
             share = (1 - _NOISE_MARGIN) / 10 ** (target.snr / 10)
             self._left, self._to_come = share * self._grouped(variation), self._grouped(present)
         else:
-            self._left = np.floor([(target.bits or 0) * survey.rows / 8]) - survey.other_bytes
-            self._to_come = np.array([survey.rows], np.float64)
+            self._left = np.floor([(target.bits or 0) * self._rows / 8]) - survey.other_bytes
+            self._to_come = np.array([self._rows], np.float64)
             self._refuse_if(self._left[0] <= 0)
 
     def goal(self, x: Floats) -> NoiseGoal | SizeGoal:

@@ -127,9 +127,10 @@ def _search_each(plan: Plan, goal: NoiseGoal, measure: Measure, bias: Floats) ->
         used = squares.sum(1)
         misses = np.where(used > 0, _excess(used, allowed) + margin * _GROWTH**tries, 0)
         has_room = tries == 0 and np.median(misses) < -max(_ROOM * margin, goal.leeway)
-        patches = _worst_places(squares[used > most], most[used > most])
-        if _PATCH_BYTES * len(patches) <= _PATCH_SHARE * _size(layers)[0] and not has_room:
-            break
+        if not has_room:
+            patches = _worst_places(squares[used > most], most[used > most])
+            if _PATCH_BYTES * len(patches) <= _PATCH_SHARE * _size(layers)[0]:
+                break
         misses *= np.where(misses > 0, _OVERSHOOT, _RELAXING**tries)
         steps = _corrected(plan, steps, misses, _MAX_RELAXING / 2**tries)
     return _Try(layers, used, _excess(used, plan.noise(steps)))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from nnvq_torch.kernels.numba import lanes
 from nnvq_torch.kernels.numba.compiling import inlined, inner_kernel
 from nnvq_torch.kernels.numba.lanes import LANES
+from nnvq_torch.kernels.numba.panels import load_pair
 from nnvq_torch.kernels.subbands import HIDDEN, MAX_ACTIVATION, WEIGHT_BITS, Network
 
 _TILE = 4  # rows that are multiplied at once
@@ -53,14 +54,10 @@ def _layer(inputs: Any, count: int, weights: Any, bias: Any, width: int, outputs
         _tile(inputs, row, weights, bias, width, outputs)
     for row in range(tiled, count):
         for column in range(0, width, 2 * LANES):
-            sums = lanes.load(bias, column), lanes.load(bias, column + LANES)
+            sums = load_pair(bias, column)
             for pair in range(len(weights)):
-                first, x = (
-                    pair * width + column,
-                    lanes.load_one(inputs, 2 * (row * len(weights) + pair)),
-                )
-                both = lanes.load(weights, first), lanes.load(weights, first + LANES)
-                sums = _added(weights, x, both, sums)
+                x = lanes.load_one(inputs, 2 * (row * len(weights) + pair))
+                sums = _added(weights, x, load_pair(weights, pair * width + column), sums)
             _store_both(outputs, row * width + column, sums)
 
 
@@ -69,10 +66,9 @@ def _tile(inputs: Any, row: int, weights: Any, bias: Any, width: int, outputs: A
     """Four rows through a layer of `width` outputs, two registers at a time."""
     size = 2 * len(weights)
     for column in range(0, width, 2 * LANES):
-        a = b = c = d = lanes.load(bias, column), lanes.load(bias, column + LANES)
+        a = b = c = d = load_pair(bias, column)
         for pair in range(len(weights)):
-            at, first = row * size + 2 * pair, pair * width + column
-            both = lanes.load(weights, first), lanes.load(weights, first + LANES)
+            at, both = row * size + 2 * pair, load_pair(weights, pair * width + column)
             a = _added(weights, lanes.load_one(inputs, at), both, a)
             b = _added(weights, lanes.load_one(inputs, at + size), both, b)
             c = _added(weights, lanes.load_one(inputs, at + 2 * size), both, c)

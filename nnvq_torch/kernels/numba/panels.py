@@ -61,7 +61,8 @@ def fill_panels(matrix: Floats, panels: Floats) -> None:
 
 
 @inlined
-def _load_pair(values: Floats, at: int) -> Any:
+def load_pair(values: Floats, at: int) -> Any:
+    """Two registers, from a flat offset."""
     return load(values, at), load(values, at + LANES)
 
 
@@ -87,8 +88,8 @@ def add_product(out: Floats, inputs: Floats, panels: Floats, rows: int) -> None:
     for panel in range(count):
         for row in range(0, tiled, 4):
             at = row * pitch + panel * PANEL
-            s0, s1 = _load_pair(out, at), _load_pair(out, at + pitch)
-            s2, s3 = _load_pair(out, at + 2 * pitch), _load_pair(out, at + 3 * pitch)
+            s0, s1 = load_pair(out, at), load_pair(out, at + pitch)
+            s2, s3 = load_pair(out, at + 2 * pitch), load_pair(out, at + 3 * pitch)
             four = row, row + 1, row + 2, row + 3
             s0, s1, s2, s3 = add_tile((s0, s1, s2, s3), panels[panel], inputs, four)
             _store_pair(out, at, s0)
@@ -101,8 +102,8 @@ def add_product(out: Floats, inputs: Floats, panels: Floats, rows: int) -> None:
         p1, p2, p3 = min(p0 + 1, count - 1), min(p0 + 2, count - 1), min(p0 + 3, count - 1)
         for row in range(tiled, rows):
             at = row * pitch
-            s0, s1 = _load_pair(out, at + p0 * PANEL), _load_pair(out, at + p1 * PANEL)
-            s2, s3 = _load_pair(out, at + p2 * PANEL), _load_pair(out, at + p3 * PANEL)
+            s0, s1 = load_pair(out, at + p0 * PANEL), load_pair(out, at + p1 * PANEL)
+            s2, s3 = load_pair(out, at + p2 * PANEL), load_pair(out, at + p3 * PANEL)
             for d in range(depth):
                 factor = load_one(inputs, row * inputs.shape[1] + d)
                 s0 = _add_pair(s0, factor, panels, (p0 * depth + d) * PANEL)
@@ -121,4 +122,4 @@ def fill_rows(out: Floats, values: Floats, rows: int) -> None:
     width = out.shape[1]
     for row in range(rows):
         for column in range(0, width, PANEL):
-            _store_pair(out, row * width + column, _load_pair(values, column))
+            _store_pair(out, row * width + column, load_pair(values, column))
